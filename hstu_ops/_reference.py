@@ -1,5 +1,6 @@
 """The specification of `hstu_mha`: dense, slow and obvious. It shares no code with any backend."""
 
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -118,7 +119,7 @@ def reference_hstu_mha(
     offsets = seq_offsets.tolist()
 
     outputs = [v.new_zeros(offsets[0], heads, v.shape[2])]
-    for sequence, (start, end) in enumerate(zip(offsets[:-1], offsets[1:], strict=True)):
+    for sequence, (start, end) in enumerate(pairwise(offsets)):
         length = end - start
         context = contextual_seq_len[sequence] if isinstance(contextual_seq_len, Tensor) else contextual_seq_len
         visible = reference_mask(
