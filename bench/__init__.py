@@ -1,0 +1,1 @@
+"""Benchmarks of hstu_ops. Run `python -m bench --help`."""
