@@ -1,0 +1,60 @@
+"""Runs the same tests on the GPU when there is one, and on Triton's interpreter when there is not."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from ut.backends import BACKENDS, ON_GPU
+
+if not ON_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers already fill the cores.
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+# An example may wait for a compile, so nothing has a deadline. `--hypothesis-profile=thorough` searches and shrinks.
+_UNHURRIED = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("thorough", max_examples=200, derandomize=False, phases=list(Phase), **_UNHURRIED)
+settings.register_profile(
+    "quick", max_examples=12 if ON_GPU else 5, derandomize=True, phases=[Phase.explicit, Phase.generate], **_UNHURRIED
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--random-batches",
+        type=int,
+        default=int(os.environ.get("HSTU_OPS_RANDOM_BATCHES", "28" if ON_GPU else "8")),
+        help="how many random batches test_random_batches.py gives each backend",
+    )
+    parser.addoption("--random-batches-seed", type=int, default=0, help="picks another set of random batches")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sanitizer: few and small enough to run under compute-sanitizer")
+    config.addinivalue_line("markers", "compiles: builds kernels, so it runs early and others find them cached")
+    if getattr(config.option, "maxschedchunk", 0) is None:
+        config.option.maxschedchunk = 1  # or xdist hands all the compiling tests to the first few workers
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend` runs on every backend, unless it names its own."""
+    names_its_own = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "backend" in metafunc.fixturenames and not names_its_own:
+        metafunc.parametrize("backend", BACKENDS, ids=str)
+
+
+def pytest_collection_modifyitems(items):
+    if ON_GPU:
+        items.sort(key=lambda item: item.get_closest_marker("compiles") is None)
+
+
+@pytest.fixture
+def release_gpu_memory():
+    """Hands a large test's memory back, since other workers share the GPU."""
+    yield
+    torch.cuda.empty_cache()
