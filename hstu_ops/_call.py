@@ -78,4 +78,4 @@ class Grads(NamedTuple):
 
 def schedule_shape(query_rows: int, sequences: int) -> tuple[int, int]:
     """Shape of the int32 tile table: a header, then room for every tile that any offsets could need."""
-    return query_rows // SCHEDULE_TILE + sequences + 2, SCHEDULE_FIELDS
+    return query_rows // SCHEDULE_TILE + sequences + 3, SCHEDULE_FIELDS

@@ -1,0 +1,81 @@
+"""Launch a kernel without Triton's per-call inspection of every argument, which costs more than the launch."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .target import INTERPRETED
+
+_SCALAR_TYPES = (tl.int32, tl.int64, tl.float32)
+
+
+class Options(NamedTuple):
+    num_warps: int = 4
+    num_stages: int = 1
+    maxnreg: int | None = None
+
+    def as_keywords(self) -> dict[str, int]:
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        return given | {"enable_fp_fusion": True}
+
+
+class Launcher:
+    """A kernel whose parameters are operands, then scalars, then constexprs.
+
+    Operands are tensors, TMA descriptors, tuples or None. Scalars are annotated with their Triton type and never
+    specialised, so no length or stride causes a compile. A descriptor's block shape must follow from the constexprs.
+    """
+
+    def __init__(self, jit: Callable[..., Any], function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        scalars = [p.name for p in parameters if any(p.annotation is kind for kind in _SCALAR_TYPES)]
+        self.kernel = jit(function, do_not_specialize=scalars)
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self,
+        device: int,
+        programs: int,
+        operands: tuple[Any, ...],
+        scalars: tuple[float, ...],
+        constants: tuple[Any, ...],
+        options: Options,
+    ) -> None:
+        traits: list[Any] = [device, constants, options]
+        arguments = []
+        reusable = not INTERPRETED and device >= 0 and torch._C._cuda_getDevice() == device
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                address = operand.data_ptr()
+                traits += (operand.dtype, address % 16 == 0)
+                operand = address
+            elif operand is None:
+                traits.append(None)
+            elif isinstance(operand, tuple):
+                reusable = False  # Triton specialises on a tuple's members.
+            else:
+                traits.append(operand.base.dtype)
+            arguments.append(operand)
+        key = tuple(traits)
+        compiled = self._compiled.get(key) if reusable else None
+        if compiled is None:
+            compiled = self.run_through_triton(device, programs, (*operands, *scalars, *constants), options)
+            if reusable:
+                self._compiled[key] = compiled
+            return
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+        compiled.run(*head, *arguments, *scalars, *constants)
+
+    def run_through_triton(self, device: int, programs: int, arguments: tuple[Any, ...], options: Options) -> Any:
+        with torch.cuda.device(device):
+            return self.kernel[(programs,)](*arguments, **options.as_keywords())
+
+
+def launcher(jit: Callable[..., Any]) -> Callable[[Callable[..., None]], Launcher]:
+    """Decorate a kernel's entry point, in place of `triton.jit` or `gluon.jit`."""
+    return lambda function: Launcher(jit, function)

@@ -1,0 +1,109 @@
+"""Turn a call into a launch of the Hopper kernel."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._call import SCHEDULE_FIELDS, Call, Grads
+from ..common.descriptor import describe, is_describable
+from ..common.launcher import Options
+from ..common.mask import mask_kind, mask_scalars
+from ..common.scale import scale_arguments
+from ..common.schedule import table_for
+from ..common.target import target_of
+from . import tuning
+from .compat import TensorDescriptor, gl
+from .kernel import LAUNCH_REGISTERS, attention_kernel
+from .plan import WORKER_ROWS, Settings
+
+_OPTIONS = Options(maxnreg=LAUNCH_REGISTERS)
+_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=5)
+_settings = cache(Settings)
+
+
+def refusal(call: Call, backward: bool) -> str | None:
+    q = call.q
+    target = target_of(q.device)
+    if target is None or target.capability != 90:
+        return f"they need an sm_90 GPU (H100, H200) outside Triton's interpreter, and the tensors are on {q.device}"
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        return f"they take bf16 and fp16, not {q.dtype}"
+    qk_dim, v_dim = q.shape[2], call.v.shape[2]
+    if (qk_dim | v_dim) % 8 or qk_dim > 256 or v_dim > 256:
+        return f"the head dims are {qk_dim} and {v_dim}, and they take multiples of 8 up to 256"
+    if backward and call.batch.delta_offsets is not None:
+        return "they have no backward for delta queries"
+    if call.score is not None:
+        return "they take no bias, dense mask or dropout"
+    return None
+
+
+def is_faster(call: Call, backward: bool) -> bool:
+    """Whether to prefer this kernel. It pads both head dims to one width, and copies what TMA cannot address."""
+    q, k, v = call.q, call.k, call.v
+    width = _width(call)
+    if 2 * q.shape[2] <= width or 2 * v.shape[2] <= width:
+        return False
+    return is_describable(q) and is_describable(k) and is_describable(v)
+
+
+def forward(call: Call) -> Tensor:
+    q = call.q
+    out = q.new_empty((q.shape[0], q.shape[1], call.v.shape[2]))
+    _launch(call, False, out, ())
+    return out
+
+
+def backward(call: Call, dout: Tensor, grads: Grads) -> None:
+    wanted = grads[:3]
+    written = tuple(x if is_describable(x) else x.new_empty(x.shape) for x in wanted)
+    _launch(call, True, _describable(dout), written)
+    for destination, source in zip(wanted, written, strict=True):
+        if destination is not source:
+            destination.copy_(source)
+
+
+def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Tensor, ...]) -> None:
+    q, k, v = _describable(call.q), _describable(call.k), _describable(call.v)
+    target = target_of(q.device)
+    assert target is not None
+    table = table_for(call)
+    # A table that other launches share cannot hold this one's work counter.
+    counter = table if call.schedule is None else table.new_zeros(SCHEDULE_FIELDS)
+    scales, constant_scale, scale_kind = scale_arguments(call)
+    width = _width(call)
+    config = tuning.TUNED[backward, width]
+    settings = _settings(backward, q.shape[1] // k.shape[1], mask_kind(call), scale_kind, width, *config)
+    rows = WORKER_ROWS.value
+    descriptors = (
+        _describe(q, rows, width),
+        _describe(k, config.step, width),
+        _describe(v, config.step, width),
+        _describe(out_or_dout, rows, width),
+        *([_describe(x, rows, width) for x in gradients] if backward else (None, None, None)),
+    )
+    heads = k.shape[1] if backward else q.shape[1]
+    attention_kernel(
+        q.get_device(),
+        min(target.processors, (table.shape[0] - 1) * heads),
+        (table, counter, scales, *descriptors),
+        (*mask_scalars(call), heads, call.alpha / 2, constant_scale),
+        (settings,),
+        _OPTIONS,
+    )
+
+
+def _width(call: Call) -> int:
+    return max(64, 1 << (max(call.q.shape[2], call.v.shape[2]) - 1).bit_length())
+
+
+def _describable(x: Tensor) -> Tensor:
+    return x if is_describable(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _describe(x: Tensor, rows: int, width: int) -> Any:
+    descriptor = describe(TensorDescriptor, x, rows, width)
+    descriptor.layout = _LAYOUT
+    return descriptor

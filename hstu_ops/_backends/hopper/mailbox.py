@@ -1,0 +1,48 @@
+"""The ring through which the loader tells the other warps which tile comes next."""
+
+from ..common.schedule import Tile
+from .compat import gl, gluon, mbarrier
+from .ring import Ring, at_turn, claim, make_ring, release, take
+
+_SLOTS = gl.constexpr(4)
+_WORDS = gl.constexpr(16)
+_FIELDS = gl.constexpr(len(Tile._fields))
+
+
+@gluon.jit
+def make_mailbox(READERS: gl.constexpr) -> Ring:
+    slots = gl.allocate_shared_memory(gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return make_ring(slots, READERS)
+
+
+@gluon.jit
+def post(mailbox: Ring, turn: gl.tensor, tile: Tile) -> None:
+    index = gl.arange(0, _WORDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    words = index
+    for field in gl.static_range(_FIELDS):
+        words = gl.where(index == field, tile[field], words)
+    claim(mailbox, turn).store(words)
+    mbarrier.arrive(at_turn(mailbox.full, turn))
+
+
+@gluon.jit
+def receive(mailbox: Ring, turn: gl.tensor) -> Tile:
+    words = take(mailbox, turn).load(gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0]))
+    release(mailbox, turn)
+    return Tile(
+        _word(words, 0),
+        _word(words, 1),
+        _word(words, 2),
+        _word(words, 3),
+        _word(words, 4),
+        _word(words, 5),
+        _word(words, 6),
+        _word(words, 7),
+        _word(words, 8),
+    )
+
+
+@gluon.jit
+def _word(words: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    # Every thread holds all the words, so this compiles to nothing.
+    return gl.sum(gl.where(gl.arange(0, _WORDS, words.type.layout) == INDEX, words, 0), 0)

@@ -1,0 +1,92 @@
+"""The warps that move tiles: one loader, which also takes the next work item, and a storer for each worker."""
+
+from ..common.descriptor import coordinates
+from ..common.schedule import COUNTER_FIELD, Tile, count_items, read_item
+from ..common.walk import tile_at
+from .compat import gl, gluon, mbarrier, reinterpret, tma_load, tma_store, tma_store_wait
+from .mailbox import post
+from .plan import Job, Pass, first_row, run_passes, streamed_walk
+from .ring import Ring, at_turn, claim, release, wait_turn
+
+
+@gluon.jit
+def loader(
+    pipes: gl.tuple, mailbox: Ring, job: Job, table: gl.tensor, counter: gl.tensor, heads: gl.tensor, S: gl.constexpr
+) -> None:
+    items = count_items(table, heads)
+    item = gl.program_id(0)
+    posted = 0
+    turns = (0, 0, 0)
+    while item < items:
+        tile = read_item(table, item, heads)
+        post(mailbox, posted, tile)
+        posted += 1
+        turns = run_passes(_load_pass, pipes, turns, job, tile, 0, S)
+        # Taken as late as possible, so that items go to the processors that are really free.
+        item = gl.num_programs(0) + gl.atomic_add(counter + COUNTER_FIELD, 1, sem="relaxed")
+    # A tile with no queries ends the other warps.
+    post(mailbox, posted, Tile(0, 0, 0, 0, 0, 0, 0, 0, 0))
+
+
+@gluon.jit
+def _load_pass(
+    pipes: gl.tuple, turns: gl.tuple, job: Job, work: Pass, HOLDS_KEYS: gl.constexpr, SIDE: gl.constexpr, S: gl.constexpr
+) -> tuple:
+    stream, held0, held1 = pipes
+    turn, turn0, turn1 = turns
+    turn0 = _load_held(held0, turn0, work, 0)
+    turn1 = _load_held(held1, turn1, work, 1)
+    walk, steps = streamed_walk(work, HOLDS_KEYS, S)
+    for member in range(S.heads_per_key if HOLDS_KEYS else 1):
+        head = work.head * S.heads_per_key + member if HOLDS_KEYS else work.head // S.heads_per_key
+        for step in range(steps):
+            where = coordinates(work.tile.start, work.tile.length, head, tile_at(walk, step) * S.step)
+            _load(stream, turn, work.streamed[0], where)
+            _load(stream, turn + 1, work.streamed[1], where)
+            turn += 2
+    return turn, turn0, turn1
+
+
+@gluon.jit
+def _load_held(held: Ring, turn: gl.tensor, work: Pass, SIDE: gl.constexpr) -> gl.tensor:
+    tile = work.tile
+    row = first_row(tile, SIDE)
+    if row < tile.queries:
+        for index in gl.static_range(len(work.held)):
+            _load(held, turn + index, work.held[index], coordinates(tile.query_start, tile.queries, work.head, row))
+        turn += len(work.held)
+    return turn
+
+
+@gluon.jit
+def _load(ring: Ring, turn: gl.tensor, descriptor: gl.base_value, where: gl.tuple) -> None:
+    slot = claim(ring, turn)
+    full = at_turn(ring.full, turn)
+    mbarrier.expect(full, descriptor.block_type.nbytes)
+    tma_load(descriptor, where, full, _as_block(slot, descriptor))
+
+
+@gluon.jit
+def store_pass(
+    pipes: gl.tuple, turn: gl.tensor, job: Job, work: Pass, HOLDS_KEYS: gl.constexpr, SIDE: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    """Store a worker's results from its held slots, and hand those back to the loader."""
+    held, finished = pipes
+    tile = work.tile
+    row = first_row(tile, SIDE)
+    if row < tile.queries:
+        where = coordinates(tile.query_start, tile.queries, work.head, row)
+        for index in gl.static_range(len(work.held)):
+            wait_turn(finished, turn + index)
+            if index < len(work.results):
+                result = work.results[index]
+                tma_store(result, where, _as_block(at_turn(held.slots, turn + index), result))
+                tma_store_wait(0)
+            release(held, turn + index)
+        turn += len(work.held)
+    return turn
+
+
+@gluon.jit
+def _as_block(slot: gl.shared_memory_descriptor, descriptor: gl.base_value) -> gl.shared_memory_descriptor:
+    return reinterpret(slot, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)

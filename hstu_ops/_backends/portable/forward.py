@@ -1,0 +1,82 @@
+"""The forward kernel: a program holds BLOCK queries and streams the keys that they see."""
+
+import triton
+import triton.language as tl
+
+from ..common.activation import silu_and_slope
+from ..common.launcher import launcher
+from ..common.mask import Rule, hide_unseen, sight_of
+from ..common.scale import Scale, query_factors
+from ..common.schedule import TILE, count_items, is_blank, read_item
+from ..common.walk import needs_mask, steps_of, tile_at, walk_keys
+from .tile_io import Span, load_tile, operand, store_tile
+
+
+@launcher(triton.jit)
+def forward_kernel(
+    table: tl.tensor,
+    scales: tl.tensor,
+    q_data: tl.tensor,
+    k_data: tl.tensor,
+    v_data: tl.tensor,
+    out_data: tl.tensor,
+    q_row: tl.int32,
+    q_head: tl.int64,
+    k_row: tl.int32,
+    k_head: tl.int64,
+    v_row: tl.int32,
+    v_head: tl.int64,
+    out_row: tl.int32,
+    out_head: tl.int64,
+    causal: tl.int32,
+    window: tl.int32,
+    full_rows: tl.int32,
+    prefix: tl.int32,
+    group: tl.int32,
+    heads: tl.int32,
+    half_alpha: tl.float32,
+    constant_scale: tl.float32,
+    QK_DIM: tl.constexpr,
+    QK_WIDTH: tl.constexpr,
+    V_DIM: tl.constexpr,
+    V_WIDTH: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
+    UNIT: tl.constexpr,
+    MASK: tl.constexpr,
+    SCALE: tl.constexpr,
+    FAST_TANH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TMA: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    item = tl.program_id(0) // (TILE // BLOCK)
+    if item >= count_items(table, heads):
+        return
+    tile = read_item(table, item, heads)
+    row = tile.row + TILE - BLOCK - tl.program_id(0) % (TILE // BLOCK) * BLOCK
+    if row >= tile.queries:
+        return
+    keys, values = operand(k_data, k_row, k_head, UNIT), operand(v_data, v_row, v_head, UNIT)
+    query_span = Span(tile.query_start, tile.queries, tile.head)
+    key_span = Span(tile.start, tile.length, tile.head // HEADS_PER_KEY)
+    q = load_tile(operand(q_data, q_row, q_head, UNIT), query_span, row, BLOCK, QK_DIM, QK_WIDTH, TMA)
+
+    sight = sight_of(tile, Rule(causal, window, full_rows, prefix, group), MASK)
+    position = tile.length - tile.queries + row
+    walk = walk_keys(sight, position, BLOCK, STEP)
+    total = tl.zeros([BLOCK, V_WIDTH], tl.float32)
+    for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
+        at = tile_at(walk, step)
+        k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
+        v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+        half = tl.dot(q, k.T, input_precision=PRECISION) * half_alpha
+        if needs_mask(walk, at):
+            i = position + tl.arange(0, BLOCK)
+            j = at * STEP + tl.arange(0, STEP)
+            half = hide_unseen(half, sight, i[:, None], j[None, :])
+        weights, _ = silu_and_slope(half, FAST_TANH)
+        total = tl.dot(weights.to(v.dtype), v, total, input_precision=PRECISION)
+
+    total *= query_factors(Scale(scales, constant_scale), tile, row + tl.arange(0, BLOCK)[:, None], SCALE)
+    store_tile(operand(out_data, out_row, out_head, UNIT), query_span, row, total, V_DIM)
