@@ -14,7 +14,7 @@ from bench.workloads import Batch
 
 
 class Unsupported(Exception):
-    """The contender is not installed, or does not offer this workload's mask."""
+    """The contender is not installed, or is not meant for this GPU or this mask."""
 
 
 class Entry(NamedTuple):
@@ -55,6 +55,12 @@ def _find(name: str, *modules: str) -> Callable[..., torch.Tensor]:
 
 def _ours(batch: Batch, **options: object) -> Entry:
     return _entry(batch, hstu_ops.hstu_mha, **batch.arguments(), **options)
+
+
+def _hopper(batch: Batch) -> Entry:
+    if not batch.q.is_cuda or torch.cuda.get_device_capability(batch.q.device) != (9, 0):
+        raise Unsupported("it needs an sm_90 GPU")
+    return _ours(batch, kernel="hopper")
 
 
 def _meta_triton(batch: Batch, **options: object) -> Entry:
@@ -120,7 +126,7 @@ def _cudnn(batch: Batch) -> Entry:
 _SORTS = {"": False, "+sort": True}
 CONTENDERS = [
     Contender("auto", "ours", functools.partial(_ours, kernel="auto")),
-    Contender("hopper", "ours", functools.partial(_ours, kernel="hopper")),
+    Contender("hopper", "ours", _hopper),
     Contender("triton-tma", "ours", functools.partial(_ours, kernel="triton", enable_tma=True)),
     Contender("triton-pointers", "ours", functools.partial(_ours, kernel="triton", enable_tma=False)),
     Contender("pytorch", "ours", functools.partial(_ours, kernel="pytorch")),
