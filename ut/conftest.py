@@ -7,9 +7,10 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from ut.backends import BACKENDS, ON_GPU
+from ut.interpreter import use_interpreter
 
 if not ON_GPU:
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are first imported
+    use_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores.
     torch.set_num_threads(1)
