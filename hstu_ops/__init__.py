@@ -4,18 +4,26 @@ from hstu_ops._dispatch import record_backends
 from hstu_ops._flops import register_flop_formulas as _register_flop_formulas
 from hstu_ops._functional import Kernel, RelativeBias, Schedule, build_schedule, delta_hstu_mha, hstu_mha
 from hstu_ops._reference import reference_hstu_mha
+from hstu_ops.modules import HSTUAttention, HSTUConfig, HSTULayer, HSTUStack, join_sequences, take_last, take_targets
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "HSTUAttention",
+    "HSTUConfig",
+    "HSTULayer",
+    "HSTUStack",
     "Kernel",
     "RelativeBias",
     "Schedule",
     "build_schedule",
     "delta_hstu_mha",
     "hstu_mha",
+    "join_sequences",
     "record_backends",
     "reference_hstu_mha",
+    "take_last",
+    "take_targets",
 ]
 
 _register_flop_formulas()

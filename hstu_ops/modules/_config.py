@@ -1,0 +1,99 @@
+"""The shape, mask and bias of a stack, as frozen data."""
+
+import dataclasses
+import math
+import os
+import tomllib
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Self
+
+NORM_EPS = 1e-6
+
+_POSITIVE = (
+    "embedding_dim",
+    "num_heads",
+    "hidden_dim",
+    "attention_dim",
+    "max_seq_len",
+    "num_layers",
+    "target_group_size",
+)
+
+
+@dataclass(frozen=True)
+class HSTUConfig:
+    """What an HSTU stack computes. The mask's fields mean what `hstu_mha`'s arguments of the same names do.
+
+    Attributes:
+        embedding_dim: Width of the rows that go in and come out.
+        hidden_dim: Width of one head of u and v.
+        attention_dim: Width of one head of q and k.
+        max_seq_len: The divisor of the attention weights. It is part of a trained model, and cuts no sequence.
+        attn_alpha: Multiplies `q . k`. None or 0 means `attention_dim ** -0.5`.
+        use_group_norm: Normalise the attention's output per head, with one weight and one bias for each.
+        position_bias_len: Learn a bias for each distance in rows below this. 0 is no position bias.
+        time_bias_buckets: Learn a bias for this many logarithmic buckets of time. 0 is no time bias.
+        bias_per_head: Give each head its own bias tables. Otherwise a layer's heads share them.
+    """
+
+    embedding_dim: int
+    num_heads: int
+    hidden_dim: int
+    attention_dim: int
+    max_seq_len: int
+    num_layers: int = 1
+    output_dropout_ratio: float = 0.3
+    causal: bool = True
+    max_attn_len: int = 0
+    attn_alpha: float | None = None
+    use_group_norm: bool = False
+    contextual_seq_len: int = 0
+    min_full_attn_seq_len: int = 0
+    global_prefix_len: int = 0
+    target_group_size: int = 1
+    position_bias_len: int = 0
+    time_bias_buckets: int = 0
+    bias_per_head: bool = False
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is bool:
+                if not isinstance(value, bool):
+                    raise TypeError(f"{name} must be true or false, got {value!r}")
+            elif field.type is int:
+                if isinstance(value, bool) or not isinstance(value, Integral):
+                    raise TypeError(f"{name} must be an integer, got {value!r}")
+                if int(value) < (least := int(name in _POSITIVE)):
+                    raise ValueError(f"{name} must be at least {least}, got {value}")
+                object.__setattr__(self, name, int(value))  # a NumPy scalar would reach the compiler as a tensor
+            elif value is not None or field.type is float:
+                if isinstance(value, bool) or not isinstance(value, Real):
+                    raise TypeError(f"{name} must be a number, got {value!r}")
+                object.__setattr__(self, name, float(value))
+        if not 0 <= self.output_dropout_ratio < 1:
+            raise ValueError(f"output_dropout_ratio must be in [0, 1), got {self.output_dropout_ratio}")
+        if not math.isfinite(self.alpha):
+            raise ValueError(f"attn_alpha must be finite, got {self.attn_alpha}")
+
+    @property
+    def alpha(self) -> float:
+        """The factor on `q . k`."""
+        return self.attn_alpha or float(self.attention_dim**-0.5)
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a TOML file whose top-level keys are the fields. A mistake raises ValueError with the file's name."""
+        fields = dataclasses.fields(cls)
+        names = [field.name for field in fields]
+        try:
+            values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+            if unknown := [key for key in values if key not in names]:
+                raise ValueError(f"unknown keys {unknown}; the keys are {names}, at the top level")
+            if missing := [f.name for f in fields if f.default is dataclasses.MISSING and f.name not in values]:
+                raise ValueError(f"missing keys {missing}")
+            return cls(**values)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from None

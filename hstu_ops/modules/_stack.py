@@ -1,0 +1,94 @@
+"""A stack of HSTU layers."""
+
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hstu_ops._functional import Schedule, build_schedule
+from hstu_ops.modules import _state
+from hstu_ops.modules._attention import Device, Rows
+from hstu_ops.modules._config import HSTUConfig
+from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
+from hstu_ops.modules._layer import HSTULayer
+
+
+class HSTUStack(nn.Module):
+    """`config.num_layers` of `HSTULayer`, whose keywords it takes.
+
+    `load_state_dict` also takes the state of generative-recommenders' `STUStack`.
+    """
+
+    def __init__(
+        self,
+        config: HSTUConfig,
+        *,
+        kernel: str | enum.Enum = "auto",
+        recompute: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(config, HSTUConfig):
+            raise TypeError(f"config must be an HSTUConfig, got {type(config).__name__}")
+        self.config = config
+        self.layers = nn.ModuleList(
+            HSTULayer(config, kernel=kernel, recompute=recompute, device=device, dtype=dtype)
+            for _ in range(config.num_layers)
+        )
+
+    def reset_parameters(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, HSTULayer):
+                layer.reset_parameters()
+
+    def forward(
+        self,
+        x: Rows,
+        num_targets: Tensor | None = None,
+        *,
+        seq_offsets: Tensor | None = None,
+        timestamps: Jagged | Tensor | None = None,
+        query_timestamps: Jagged | Tensor | None = None,
+        context_lens: Tensor | None = None,
+    ) -> Rows:
+        """Return x after every layer, in x's form and dtype.
+
+        Args:
+            x: `[rows, embedding_dim]`: a JaggedTensor, a (values, offsets) pair, or a tensor with `seq_offsets`.
+            num_targets: `[batch]`. The last rows of each sequence, which see the history but not each other.
+            seq_offsets: `[batch + 1]`, when x is a plain tensor.
+            timestamps: An integer time for each row. Needed with a time bias, and ignored without one.
+            query_timestamps: Each row's time as a query. By default, its timestamp.
+            context_lens: `[batch]`. Replaces the config's `contextual_seq_len` with one for each sequence.
+        """
+        batch = _prepare(x, seq_offsets, num_targets, self.config.contextual_seq_len, context_lens)
+        values = batch[0]
+        for layer in self.layers:
+            values = layer(
+                values,
+                num_targets,
+                seq_offsets=batch[1],
+                timestamps=timestamps,
+                query_timestamps=query_timestamps,
+                context_lens=context_lens,
+                schedule=batch[2],
+            )
+        return with_values(x, values)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        _state.rename_stu_keys(state_dict, prefix, self.config)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _prepare(
+    x: Any, seq_offsets: Tensor | None, num_targets: Tensor | None, context: int, context_lens: Tensor | None
+) -> tuple[Tensor, Tensor, Schedule]:
+    values, offsets = values_of("x", x), offsets_for("x", x, seq_offsets)
+    schedule = build_schedule(offsets, values.shape[0], num_targets, context if context_lens is None else context_lens)
+    return values, offsets, schedule
+
+
+torch.fx.wrap("_prepare")
+torch.fx.wrap("with_values")

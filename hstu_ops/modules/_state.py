@@ -1,0 +1,69 @@
+"""What a state dict holds beside the weights, and how one from generative-recommenders becomes ours."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hstu_ops.modules._config import HSTUConfig
+
+FORMAT_VERSION = 1
+
+# Version 1 is an int64 vector: the version, these fields, and alpha in billionths. With any of them changed, weights
+# of the same shapes would compute something else. The mask is left out, since models are tuned with other windows.
+# It is one integer tensor so that safetensors, distributed checkpoints and casts of the weights all leave it intact.
+_FIELDS = ("max_seq_len", "num_heads", "hidden_dim", "attention_dim")
+_ALPHA_UNITS = 10**9
+
+_STU_LAYERS = "_stu_layers"
+_FROM_STU = {
+    "_input_norm_weight": "projection.norm_weight",
+    "_input_norm_bias": "projection.norm_bias",
+    "_uvqk_weight": "projection.weight",
+    "_uvqk_beta": "projection.bias",
+    "_output_norm_weight": "output.norm_weight",
+    "_output_norm_bias": "output.norm_bias",
+    "_output_weight": "output.weight",
+}
+
+
+def make_record(config: HSTUConfig) -> Tensor:
+    """What the weights of this config are saved with."""
+    values = [FORMAT_VERSION, *(getattr(config, name) for name in _FIELDS), round(config.alpha * _ALPHA_UNITS)]
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+def check_record(record: object, config: HSTUConfig) -> None:
+    """Raise unless weights saved with `record` mean the same under `config`.
+
+    It raises because DistributedModelParallel throws away the errors that `load_state_dict` merely collects.
+    """
+    if not isinstance(record, Tensor) or record.dtype != torch.int64 or record.dim() != 1 or len(record) == 0:
+        raise ValueError(f"attention._extra_state must be the int64 vector that was saved, uncast; got {record!r}")
+    version, *values = record.tolist()
+    if version != FORMAT_VERSION:
+        raise ValueError(f"the state dict has format version {version}, and this hstu_ops reads {FORMAT_VERSION}")
+    if len(values) != len(_FIELDS) + 1:
+        raise ValueError(f"attention._extra_state must have {len(_FIELDS) + 2} values, got {record.tolist()}")
+    changes = [(name, saved, getattr(config, name)) for name, saved in zip(_FIELDS, values, strict=False)]
+    changes = [change for change in changes if change[1] != change[2]]
+    if not math.isclose(values[-1], config.alpha * _ALPHA_UNITS, rel_tol=1e-6, abs_tol=1):
+        changes.append(("attn_alpha", values[-1] / _ALPHA_UNITS, config.alpha))
+    if changes:
+        saved, ours = (", ".join(f"{change[0]}={change[side]}" for change in changes) for side in (1, 2))
+        raise ValueError(
+            f"the state dict was saved with {saved}, but this module has {ours}, so its outputs would differ. Build "
+            "it with the saved values, or drop the keys that end in '_extra_state' and load with strict=False"
+        )
+
+
+def rename_stu_keys(state: dict[str, Any], prefix: str, config: HSTUConfig) -> None:
+    """Turn the keys of an `STUStack` under `prefix` into those of an `HSTUStack`, in place."""
+    for layer in range(config.num_layers):
+        theirs, ours = f"{prefix}{_STU_LAYERS}.{layer}.", f"{prefix}layers.{layer}."
+        for old, new in _FROM_STU.items():
+            if theirs + old in state:
+                state[ours + new] = state.pop(theirs + old)
+                # An STUStack records no max_seq_len, so there is nothing to check.
+                state.setdefault(f"{ours}attention._extra_state", make_record(config))
