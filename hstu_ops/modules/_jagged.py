@@ -126,5 +126,5 @@ def _scatter(parts: list[Tensor], places: list[Tensor], rows: int) -> Tensor:
 
 
 def _gather(values: Tensor, sources: Tensor) -> Tensor:
-    """`values[sources]`, with zeros one past the end. So a batch without rows needs no branch, and stays in the graph."""
+    """`values[sources]`, with zeros one past the end. A batch without rows then needs no branch of its own."""
     return torch.cat([values, values.new_zeros((1, *values.shape[1:]))]).index_select(0, sources)

@@ -1,0 +1,123 @@
+"""A small ranking model, and what each of two gloo ranks does with it. test_torchrec_sharded.py judges the results."""
+
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.sharding_plan import column_wise, construct_module_sharding_plan, row_wise, table_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+from torchrec.streamable import Pipelineable
+
+from hstu_ops import HSTUConfig, HSTUStack, join_sequences, take_last, take_targets
+
+WORLD, ITEMS, LEARNING_RATE = 2, 40, 0.05
+CPU = torch.device("cpu")
+CONFIG = HSTUConfig(16, 2, 4, 6, 8, num_layers=2, output_dropout_ratio=0.0, contextual_seq_len=1, position_bias_len=4)
+SHARDINGS = {"table": table_wise(rank=1), "row": row_wise(), "column": column_wise(ranks=[0, 1])}
+# For each rank, the lengths of three users' context, history and candidates.
+STEPS = {
+    "full": [[1, 1, 1, 5, 0, 7, 2, 1, 3], [1, 1, 1, 3, 9, 1, 1, 2, 2]],
+    "one_rank_empty": [[1, 1, 1, 4, 2, 6, 1, 2, 1], [0] * 9],
+}
+
+
+@dataclass
+class Batch(Pipelineable):
+    features: KeyedJaggedTensor
+
+    def to(self, device, non_blocking=False):
+        return Batch(self.features.to(device, non_blocking=non_blocking))
+
+    def record_stream(self, stream):
+        self.features.record_stream(stream)
+
+
+def make_batch(step, rank):
+    lengths = torch.tensor(STEPS[step][rank])
+    ids = torch.randint(ITEMS, (int(lengths.sum()),), generator=torch.Generator().manual_seed(rank))
+    return Batch(KeyedJaggedTensor.from_lengths_sync(["context", "history", "candidates"], ids, lengths))
+
+
+class Ranker(nn.Module):
+    def __init__(self, device, config=CONFIG):
+        super().__init__()
+        features = ["context", "history", "candidates"]
+        table = EmbeddingConfig(name="item", num_embeddings=ITEMS, embedding_dim=16, feature_names=features)
+        self.tables = EmbeddingCollection([table], device=torch.device(device))
+        self.stack = HSTUStack(config, device=device)
+
+    def forward(self, batch):
+        embedded = self.tables(batch.features)
+        candidates = embedded["candidates"]
+        x, num_targets = join_sequences(embedded["history"], candidates, context=embedded["context"])
+        y = self.stack(x, num_targets=num_targets)
+        targets = take_targets(y, num_targets, candidates.values().shape[0])
+        loss = (targets.values().sin().sum() + take_last(y).square().sum()) / 16
+        return loss, loss.detach()
+
+
+def shard(sharding):
+    model, sharder = Ranker("meta"), EmbeddingCollectionSharder()
+    apply_optimizer_in_backward(torch.optim.SGD, model.tables.parameters(), {"lr": LEARNING_RATE})
+    plan = construct_module_sharding_plan(
+        model.tables, {"item": SHARDINGS[sharding]}, sharder, local_size=WORLD, world_size=WORLD, device_type="cpu"
+    )
+    return DistributedModelParallel(model, device=CPU, plan=ShardingPlan({"tables": plan}), sharders=[sharder])
+
+
+def load(model, folder, **options):
+    state = model.state_dict()
+    dcp.load(state, checkpoint_id=folder, **options)
+    missing, unexpected = model.load_state_dict(state)
+    assert not missing and not unexpected
+
+
+def run_rank(rank, folder):
+    results = {}
+    for sharding in SHARDINGS:
+        model = shard(sharding)
+        results[sharding, "initial"] = {name: value.clone() for name, value in model.module.stack.state_dict().items()}
+        for step in STEPS:
+            load(model, folder / "start")
+            model.zero_grad()
+            loss, _ = model(make_batch(step, rank))
+            loss.backward()
+            grads = {name: parameter.grad.clone() for name, parameter in model.module.stack.named_parameters()}
+            results[sharding, step] = loss.detach(), grads
+            dcp.save(model.state_dict(), checkpoint_id=folder / f"{sharding}-{step}")
+
+    for saved, loaded in ("row", "column"), ("column", "table"), ("table", "row"):
+        model = shard(loaded)
+        load(model, folder / f"{saved}-full")
+        results[saved, "resharded"] = model(make_batch("full", rank))[1]
+
+    model = shard("row")
+    try:
+        load(model, folder / "longer")
+    except ValueError as error:
+        results["longer"] = str(error)
+
+    load(model, folder / "start")
+    optimizer = torch.optim.SGD(model.module.stack.parameters(), lr=LEARNING_RATE)
+    pipeline = TrainPipelineSparseDist(model, optimizer, CPU)
+    batches = iter([make_batch(step, rank) for step in [*STEPS, *STEPS]])
+    results["pipeline"] = [pipeline.progress(batches) for _ in range(2 * len(STEPS))]
+    results["pipelined_modules"] = len(pipeline._pipelined_modules)
+    torch.save(results, folder / f"rank{rank}.pt")
+
+
+if __name__ == "__main__":
+    own_rank, shared = int(sys.argv[1]), Path(sys.argv[2])
+    store = (shared / "rendezvous").as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=own_rank, world_size=WORLD, timeout=timedelta(seconds=120))
+    run_rank(own_rank, shared)
+    dist.destroy_process_group()
