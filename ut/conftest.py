@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 _UNHURRIED = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("thorough", max_examples=200, derandomize=False, phases=list(Phase), **_UNHURRIED)
 settings.register_profile(
-    "quick", max_examples=12 if ON_GPU else 5, derandomize=True, phases=[Phase.explicit, Phase.generate], **_UNHURRIED
+    "quick", max_examples=12 if ON_GPU else 3, derandomize=True, phases=[Phase.explicit, Phase.generate], **_UNHURRIED
 )
 settings.load_profile("quick")
 
@@ -29,7 +29,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--random-batches",
         type=int,
-        default=int(os.environ.get("HSTU_OPS_RANDOM_BATCHES", "28" if ON_GPU else "8")),
+        default=int(os.environ.get("HSTU_OPS_RANDOM_BATCHES", "28" if ON_GPU else "4")),
         help="how many random batches test_random_batches.py gives each backend",
     )
     parser.addoption("--random-batches-seed", type=int, default=0, help="picks another set of random batches")

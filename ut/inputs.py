@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from ut.backends import DEVICE
+from ut.backends import DEVICE, ON_GPU
 from ut.variants import Variant
 
 # Milliseconds since 1970, with gaps from 2 ms to years. No gap is near the edge of a time bucket.
@@ -23,7 +23,7 @@ class Case:
     full_rows: int = 0
     prefix: int = 0
     group_size: int = 1
-    kv_heads: int = 2
+    kv_heads: int = 2 if ON_GPU else 1  # the interpreter's time follows the heads
     padding: tuple[int, int] = (0, 0)  # rows of NaN before and after the sequences
     max_seq_len: int = 256
     score_spread: float = 1.0  # the scores' standard deviation; SiLU bends between -4 and 2

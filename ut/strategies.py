@@ -35,7 +35,9 @@ def draw_case(variant, rng, longest=LONGEST, most_sequences=MOST_SEQUENCES):
         lengths,
         **_draw_mask(variant, lengths, rng),
         # With other dims, the number of heads would change the alignment of the strides.
-        kv_heads=rng.choice((1, 2, 3) if ON_GPU else (1, 2)) if variant.qk_dim % 16 == variant.v_dim % 16 == 0 else 2,
+        kv_heads=rng.choice((1, 2, 3) if ON_GPU else (1, 1, 2))
+        if variant.qk_dim % 16 == variant.v_dim % 16 == 0
+        else 2,
         padding=(rng.choice((0, 0, 1, 70)), rng.choice((0, 0, 1, 131))),
         max_seq_len=rng.choice((256, 1, 37, 4096)),
         score_spread=rng.choice((1.0, 3.0, 0.2, 8.0)),

@@ -95,7 +95,7 @@ def test_fp32_minimum_hides_a_pair(backend, variant):
 @on_variants([DENSE_BIAS], SCORING_BACKENDS)
 def test_bias_outside_a_sequences_corner_affects_nothing(backend, variant):
     inputs = make_inputs(Case(variant, (20, 9)))
-    inputs["attn_bias"] = inputs["attn_bias"].expand(2, 2, -1, -1).clone()
+    inputs["attn_bias"] = inputs["attn_bias"].expand(2, -1, -1, -1).clone()
     for bias, length in zip(inputs["attn_bias"], (20, 9), strict=True):
         bias[:, length:] = bias[:, :, length:] = torch.nan
     assert_within_bounds(run(backend, inputs), expect(inputs))

@@ -48,7 +48,7 @@ def check_drawn_case(backend, variant, data):
     assert_is_last_rows(run_delta(backend, delta_inputs(case, counts)), case, counts)
 
 
-@on_variants([CAUSAL, ROW_SCALED, HALF_GROUPS, WIDEST] if ON_GPU else [CAUSAL, ROW_SCALED, HALF_GROUPS])
+@on_variants([CAUSAL, ROW_SCALED, HALF_GROUPS, WIDEST])
 @given(data=st.data())
 def test_any_number_of_rows_for_each_sequence(backend, variant, data):
     check_drawn_case(backend, variant, data)

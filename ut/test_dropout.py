@@ -14,8 +14,8 @@ from ut.tolerance import assert_nearly_equal, assert_within_bounds, expect
 from ut.variants import HALF_WINDOW
 
 DROPOUT = 0.3
-MASKED = Case(HALF_WINDOW, (100, 0, 37), targets=(9, 0, 3), context=4, window=50, padding=(3, 2))
-SQUARES = Case(HALF_WINDOW, (64, 64), causal=False)
+MASKED = Case(HALF_WINDOW, (100, 0, 37), targets=(9, 0, 3), context=4, window=50, kv_heads=2, padding=(3, 2))
+SQUARES = Case(HALF_WINDOW, (64, 64), causal=False, kv_heads=2)
 
 
 def probe_inputs(case, first_key=0):

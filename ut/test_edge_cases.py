@@ -70,7 +70,7 @@ def test_one_row_with_a_score_of_one(backend):
 @pytest.mark.parametrize("lengths", [(0, 0), ()], ids=["empty_sequences", "no_sequences"])
 @pytest.mark.parametrize("padding", [0, 3])
 def test_nothing_to_attend_to(backend, variant, lengths, padding):
-    results = run(backend, make_inputs(Case(variant, lengths, padding=(0, padding))))
+    results = run(backend, make_inputs(Case(variant, lengths, kv_heads=2, padding=(0, padding))))
     for result in results.values():
         assert torch.equal(result, torch.zeros(padding, 2, 128, dtype=variant.dtype, device=DEVICE))
 
