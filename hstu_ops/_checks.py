@@ -13,7 +13,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
 
 
-def check_are_tensors(optional: bool = False, **arguments: object) -> None:
+def check_are_tensors(arguments: dict[str, object], optional: bool = False) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor) and not (optional and value is None):
             raise TypeError(f"{name} must be a tensor{' or None' if optional else ''}, got {type(value).__name__}")
@@ -38,6 +38,14 @@ def as_real(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     return float(value)
+
+
+def as_flag(name: str, value: Any, optional: bool = False) -> Any:
+    if value is None and optional:
+        return None
+    if isinstance(value, Tensor) or value not in (False, True):
+        raise TypeError(f"{name} must be a bool{' or None' if optional else ''}, got {type(value).__name__}")
+    return bool(value)
 
 
 def check_at_least(minimum: int, **arguments: int) -> None:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hstu_ops import _checks, _ops  # noqa: F401 (importing _ops registers the ops)
+from hstu_ops import _checks
 from hstu_ops._call import MAX_ROWS
 from hstu_ops._dispatch import KERNELS
+from hstu_ops._ops import Arguments
 
 
 class Kernel(enum.Enum):
@@ -53,6 +54,9 @@ class Schedule(NamedTuple):
 
 # generative-recommenders' other kernels compute the same function, so they mean whichever is fastest here.
 _KERNEL_NAMES = {name: name for name in KERNELS} | dict.fromkeys(("cuda", "tlx", "triton_cc"), "auto")
+
+_RARE_FIELDS = Arguments._fields[Arguments._fields.index("causal") : Arguments._fields.index("position_bias")]
+_RARE_DEFAULTS = tuple(Arguments._field_defaults[name] for name in _RARE_FIELDS)
 
 
 def kernel_name(kernel: str | enum.Enum) -> str:
@@ -125,8 +129,8 @@ def schedule_table(
 def _build_schedule(
     seq_offsets: Tensor, rows: int, num_targets: Tensor | None, contextual_seq_len: int | Tensor
 ) -> Schedule:
-    _checks.check_are_tensors(seq_offsets=seq_offsets)
-    _checks.check_are_tensors(optional=True, num_targets=num_targets)
+    _checks.check_are_tensors({"seq_offsets": seq_offsets})
+    _checks.check_are_tensors({"num_targets": num_targets}, optional=True)
     rows = _checks.as_integer("rows", rows)
     table = torch.ops.hstu_ops.build_schedule.default(
         seq_offsets, rows, num_targets, *_split_context(contextual_seq_len)
@@ -154,15 +158,15 @@ def _score_arguments(
         raise TypeError(f"relative_bias must be a RelativeBias or None, got {type(relative_bias).__name__}")
     position, time, key_times, query_times = relative_bias
     _checks.check_are_tensors(
-        optional=True,
-        attn_bias=attn_bias,
-        attn_mask=attn_mask,
-        **{
+        {
+            "attn_bias": attn_bias,
+            "attn_mask": attn_mask,
             "relative_bias.position": position,
             "relative_bias.time": time,
             "relative_bias.key_times": key_times,
             "relative_bias.query_times": query_times,
         },
+        optional=True,
     )
     # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
     seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device) if dropout_pr > 0 else None
@@ -202,10 +206,10 @@ def op_arguments(
     This runs on every call, so each conversion hides behind a test that the usual value passes quickly.
     """
     if not type(q) is type(k) is type(v) is type(seq_offsets) is Tensor:
-        _checks.check_are_tensors(**{"delta_q" if is_delta else "q": q}, k=k, v=v, seq_offsets=seq_offsets)
+        _checks.check_are_tensors({"delta_q" if is_delta else "q": q, "k": k, "v": v, "seq_offsets": seq_offsets})
     if (num_targets is not None and type(num_targets) is not Tensor) or not attn_scale is delta_offsets is None:
         _checks.check_are_tensors(
-            optional=True, num_targets=num_targets, attn_scale=attn_scale, delta_offsets=delta_offsets
+            {"num_targets": num_targets, "attn_scale": attn_scale, "delta_offsets": delta_offsets}, optional=True
         )
     if type(max_seq_len) is not int:
         max_seq_len = _checks.as_integer("max_seq_len", max_seq_len)
@@ -231,15 +235,23 @@ def op_arguments(
         target_group_size = _checks.as_length("target_group_size", target_group_size)
     if type(kernel) is not str or kernel not in KERNELS:
         kernel = kernel_name(kernel)
+    if not type(causal) is type(validate) is bool:
+        causal, validate = _checks.as_flag("causal", causal), _checks.as_flag("validate", validate)
+    if not enable_tma is deterministic is None:
+        enable_tma = _checks.as_flag("enable_tma", enable_tma, optional=True)
+        deterministic = _checks.as_flag("deterministic", deterministic, optional=True)
 
-    arguments = (
-        max_seq_len, alpha, q, k, v, seq_offsets, num_targets, table, max_attn_len, contextual_seq_len, kernel,
+    common = (max_seq_len, alpha, q, k, v, seq_offsets, num_targets, table, max_attn_len, contextual_seq_len, kernel)
+    rare = (
         causal, enable_tma, deterministic, validate, is_delta, delta_offsets, attn_scale, min_full_attn_seq_len,
         global_prefix_len, target_group_size, context_lens,
     )  # fmt: skip
-    if relative_bias is None and attn_bias is None and attn_mask is None and dropout_pr == 0:
-        return arguments
-    return arguments + _score_arguments(q, relative_bias, attn_bias, attn_mask, dropout_pr)
+    if not (relative_bias is attn_bias is attn_mask is None and dropout_pr == 0):
+        return common + rare + _score_arguments(q, relative_bias, attn_bias, attn_mask, dropout_pr)
+    # The dispatcher fills in defaults faster than it converts arguments.
+    if delta_offsets is attn_scale is context_lens is None and rare == _RARE_DEFAULTS:
+        return common
+    return common + rare
 
 
 @torch.fx.wrap

@@ -12,15 +12,15 @@ All are opaque to the compiler, and called as `torch.ops.hstu_ops.<name>`. ARGUM
 `mha_backward_into(buffer, columns, dout, bias_grads, ARGUMENTS) -> (dposition_bias, dtime_bias, dattn_bias)`
     For q, k and v sliced from one projection. `buffer` is `[rows, width]`, of q's dtype, with a last stride of 1,
     and may be uninitialised. `columns` holds the first columns of dq, dk and dv in it. Every row of those three
-    slices is written, and nothing else. torch.compile makes no copy if the buffer is allocated in the same graph.
-    In the backward of a layer's own autograd.Function:
+    slices is written, and nothing else. torch.compile makes no copy if the buffer is allocated in the same graph
+    and its other columns are written first: Inductor turns a later slice assignment into a copy of the whole.
 
         duvqk = torch.empty_like(uvqk)
+        duvqk[:, :v_column] = du
         dposition, dtime, _ = torch.ops.hstu_ops.mha_backward_into(
             duvqk, [q_column, k_column, v_column], dout, [True, True, False],
             max_seq_len, alpha, q, k, v, seq_offsets, num_targets, table, position_bias=position, ...
         )
-        duvqk[:, :v_column] = du
 
     `hstu_ops._functional.op_arguments` turns the arguments of `hstu_mha` into ARGUMENTS, as a tuple that
     `Arguments(*...)` names; `schedule_table` and `kernel_name` there convert just a `Schedule` or a kernel.

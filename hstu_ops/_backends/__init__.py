@@ -1,7 +1,7 @@
 """The implementations of a call, and how to import them without importing Triton before it is needed."""
 
 import functools
-import importlib
+import importlib.util
 import os
 from collections.abc import Callable
 from typing import Protocol, cast
@@ -39,7 +39,8 @@ def load(kernel: str) -> Backend | str:
     try:
         return cast(Backend, importlib.import_module(f"{__name__}.{_MODULES[kernel]}"))
     except ImportError as error:
-        return "Triton is not installed" if error.name == "triton" else str(error)
+        is_missing = isinstance(error, ModuleNotFoundError) and importlib.util.find_spec("triton") is None
+        return "Triton is not installed" if is_missing else str(error)
 
 
 @functools.cache

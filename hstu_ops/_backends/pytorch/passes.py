@@ -12,7 +12,7 @@ from hstu_ops._call import Call, Grads, Score
 from hstu_ops._checks import malformed_values
 
 # SiLU and its slope are exactly 0 here, in fp64 too. At -inf both are NaN.
-_HIDDEN_SCORE = -1e4
+_LOWEST_SCORE = -1e4
 
 
 class _Scored(NamedTuple):
@@ -21,8 +21,8 @@ class _Scored(NamedTuple):
     q: Tensor  # times alpha
     k: Tensor
     v: Tensor
-    scores: Tensor
-    hidden: Tensor  # broadcasts to [tiles, heads, queries, keys]
+    scores: Tensor  # 0 where hidden, which makes the weight 0
+    visible_bits: Tensor  # all ones or all zeros; broadcasts to [tiles, heads, queries, keys]
     table_indices: dict[str, Tensor]
 
 
@@ -40,16 +40,22 @@ def _gather(call: Call, source: Tensor, rows: Tensor) -> Tensor:
 def _scatter_add(total: Tensor, rows: Tensor, values: Tensor) -> None:
     """The reverse of `_gather`, in a repeatable order."""
     _, heads, dim = total.shape
-    values = values.view(len(rows), heads, -1, dim).transpose(1, 2).reshape(-1, heads, dim)
+    index = (rows[:, None] * heads + torch.arange(heads, device=rows.device)[:, None]).flatten()
     if total.is_cpu:
-        total.index_add_(0, rows.flatten(), values)
+        total.view(-1, dim).index_add_(0, index, values.view(-1, dim))
     else:
-        total.index_put_((rows.flatten(),), values, accumulate=True)
+        total.view(-1, dim).index_put_((index,), values.view(-1, dim), accumulate=True)
 
 
 def _by_head(call: Call, values: Tensor) -> Tensor:
     """A view of [tiles, kv_heads, slots, width] as [tiles, heads, queries, width]."""
     return values.view(len(values), call.q.shape[1], -1, values.shape[3])
+
+
+def _zero_hidden(call: Call, pairs: Tensor, visible_bits: Tensor) -> Tensor:
+    """In place, and NaN too. This is vectorised on a CPU, where `masked_fill_` is not."""
+    _by_head(call, pairs).view(visible_bits.dtype).bitwise_and_(visible_bits)
+    return pairs
 
 
 def _score(call: Call, tiles: Tiles) -> _Scored:
@@ -64,13 +70,13 @@ def _score(call: Call, tiles: Tiles) -> _Scored:
         if score.attn_bias is not None:
             by_head += score.attn_bias[terms.dense_index(score.attn_bias, tiles)]
         if indices or score.attn_bias is not None:
-            scores.clamp_(min=_HIDDEN_SCORE)
+            scores.clamp_(min=_LOWEST_SCORE)
         if score.attn_mask is not None:
             hidden = hidden | ~score.attn_mask[terms.dense_index(score.attn_mask, tiles)]
         if score.dropout_pr > 0:
             hidden = hidden | terms.dropped(score, tiles, call.q.shape[1])
-    by_head.masked_fill_(hidden, _HIDDEN_SCORE)
-    return _Scored(q, k, v, scores, hidden, indices)
+    visible_bits = hidden.to(torch.int64 if scores.dtype is torch.float64 else torch.int32).sub_(1)
+    return _Scored(q, k, v, _zero_hidden(call, scores, visible_bits), visible_bits, indices)
 
 
 def _scale_rows(call: Call, tiles: Tiles, values: Tensor) -> Tensor:
@@ -97,8 +103,7 @@ def forward(call: Call) -> Tensor:
 
 
 def _add_bias_grads(call: Call, tiles: Tiles, scored: _Scored, dscores: Tensor, totals: dict[str, Tensor]) -> None:
-    # A hidden pair reads some entry too, and must not bring it the NaN of 0 x Inf.
-    dscores = _by_head(call, dscores).masked_fill_(scored.hidden, 0)
+    dscores = _by_head(call, dscores)
     for name, total in totals.items():
         is_dense = name == "attn_bias"
         is_shared = total.shape[1 if is_dense else 0] == 1
@@ -139,6 +144,7 @@ def backward(call: Call, dout: Tensor, grads: Grads) -> None:
             scored = _score(call, tiles)
             scaled_dout = _scale_rows(call, tiles, _gather(call, dout, tiles.query_rows))
             dscores = torch.ops.aten.silu_backward(scaled_dout @ scored.v.mT, scored.scores)
+            _zero_hidden(call, dscores, scored.visible_bits)
             weights = silu(scored.scores, inplace=True)
             _scatter_add(dv, tiles.key_rows, weights.mT @ scaled_dout)
             _scatter_add(dk, tiles.key_rows, dscores.mT @ scored.q)

@@ -1,0 +1,42 @@
+# Each target first sets up what it needs in $(VENV). Only Python 3.11+ has to be installed.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install
+
+# These releases belong together: torch fixes Triton's and fbgemm's, and fbgemm fixes torchrec's.
+TORCH := torch==2.13.0 'triton==3.7.1; sys_platform == "linux"'
+TORCHREC := torchrec==1.8.0
+# torchrec asks for the CUDA fbgemm, which fails to import without a GPU, so its dependencies are named here.
+FBGEMM := $(shell nvidia-smi -L >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)==1.8.0
+TORCHREC_NEEDS := $(FBGEMM) tensordict torchmetrics==1.0.3 tqdm pyre-extensions
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.package
+	$(BIN)/python -m hstu_ops
+
+test: $(VENV)/.tools
+	$(BIN)/python -m pytest ut -n $(JOBS) --maxprocesses 8
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/.tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+$(VENV)/.package: pyproject.toml Makefile
+	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11+ is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) $(TORCH) numpy -e .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.package
+	$(INSTALL) $(TORCH) $(TORCHREC_NEEDS) -e '.[test,lint]'
+	$(INSTALL) --no-deps $(TORCHREC)
+	touch $@
