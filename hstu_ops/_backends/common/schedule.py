@@ -1,6 +1,6 @@
 """The tile table: one entry for each SCHEDULE_TILE query rows, built on the device in one small kernel.
 
-Row 0 holds the number of entries and a zeroed work counter. Only this kernel reads the user's index tensors, so only
+Row 0 holds the number of entries and two zeroed work counters. Only this kernel reads the user's index tensors, so only
 it must distrust them: if any value is malformed, the table tells the other kernels to fill every row with NaN.
 Padding rows get entries that ask for zeros.
 """
@@ -49,8 +49,8 @@ def count_items(table: tl.tensor, heads: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_item(table: tl.tensor, item: tl.tensor, heads: tl.tensor) -> Tile:
-    """A sequence's items run through one head's tiles, last first, before the next head, to keep its keys in L2."""
+def read_item(table: tl.tensor, item: tl.tensor, heads: tl.tensor, ascending: tl.tensor = False) -> Tile:
+    """A sequence's items run through one head's tiles before the next head's, to keep its keys in L2."""
     entry = table + (item // heads + 1).to(tl.int64) * _FIELDS
     queries = tl.load(entry + 5)
     tiles = (queries + TILE - 1) // TILE
@@ -64,7 +64,7 @@ def read_item(table: tl.tensor, item: tl.tensor, heads: tl.tensor) -> Tile:
         queries,
         tl.load(entry + 6),
         within // tiles,
-        (tiles - 1 - within % tiles) * TILE,
+        tl.where(ascending, within % tiles, tiles - 1 - within % tiles) * TILE,
     )
 
 
@@ -78,6 +78,12 @@ def is_blank(tile: Tile) -> tl.tensor:
 def or_blank(tile: Tile, factor: tl.tensor) -> tl.tensor:
     """The factor for a tile's result. A blank tile's result is zero, and its factor makes the fill."""
     return tl.where(is_blank(tile), tl.where(tile.sequence == _MALFORMED, float("nan"), 0.0), factor)
+
+
+@triton.jit
+def nan_if_malformed(table: tl.tensor) -> tl.tensor:
+    """Else zero. For results that belong to no row."""
+    return or_blank(read_item(table, tl.zeros([], tl.int32), 1), 0.0)
 
 
 @triton.jit
@@ -175,7 +181,7 @@ def _schedule_kernel(
 
     if tl.program_id(0) == 0:
         tl.store(table, tl.where(malformed, tl.cdiv(query_rows, TILE), tl.sum(counts)))
-        tl.store(table + COUNTER_FIELD, 0)
+        tl.store(table + COUNTER_FIELD + tl.arange(0, 2), 0)
     next_slots = tl.where(malformed, 0, tl.sum(ahead, 0))[None, :]
     for first in range(mine, mine + share, _WRITE_CHUNK):
         own = first + tl.arange(0, _WRITE_CHUNK)

@@ -13,6 +13,8 @@ from ..common.mask import Rule, hide_unseen, sight_of
 from ..common.scale import PER_ROW, Scale, key_factor, query_factors
 from ..common.schedule import TILE, count_items, is_blank, read_item
 from ..common.walk import needs_mask, steps_of, tile_at, walk_keys, walk_queries
+from .score.hook import add_gradients, fetch, hold, rescore
+from .score.terms import Terms
 from .tile_io import Span, load_tile, operand, store_tile
 
 
@@ -20,6 +22,7 @@ from .tile_io import Span, load_tile, operand, store_tile
 def backward_kernel(
     table: tl.tensor,
     scales: tl.tensor,
+    terms: Terms,
     q_held: tl.tensor,
     k_held: tl.tensor,
     v_held: tl.tensor,
@@ -63,6 +66,7 @@ def backward_kernel(
     SCALE: tl.constexpr,
     FAST_TANH: tl.constexpr,
     PRECISION: tl.constexpr,
+    PTX: tl.constexpr,
     TMA: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
@@ -91,12 +95,15 @@ def backward_kernel(
     dv = tl.zeros([BLOCK, V_WIDTH], tl.float32)
     for member in range(HEADS_PER_KEY):
         span = Span(tile.start, tile.length, tile.head * HEADS_PER_KEY + member)
+        held = hold(terms, tile, span.head, row, BLOCK, True)
         for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
             at = tile_at(walk, step)
             q = load_tile(queries, span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
             dout = load_tile(douts, span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+            fetched = fetch(terms, held, at, BLOCK, STEP, True, PTX)
             half = tl.dot(k, q.T, input_precision=PRECISION) * half_alpha
             dweights = tl.dot(v, dout.T, input_precision=PRECISION)
+            half = rescore(half, terms, held, fetched, True, PTX)
             if needs_mask(walk, at):
                 half = hide_unseen(half, sight, at * STEP + lanes[None, :], own)
             weights, slope = silu_and_slope(half, FAST_TANH)
@@ -115,16 +122,24 @@ def backward_kernel(
         span = Span(tile.start, tile.length, tile.head * HEADS_PER_KEY + member)
         own_q = load_tile(operand(q_held, q_row, q_head, UNIT), span, row, BLOCK, QK_DIM, QK_WIDTH, TMA)
         own_dout = load_tile(operand(dout_held, dout_row, dout_head, UNIT), span, row, BLOCK, V_DIM, V_WIDTH, TMA)
+        held = hold(terms, tile, span.head, row, BLOCK, False)
+        if terms is not None:
+            bias_factors = 0.5 * query_factors(scale, tile, own, SCALE)
         dq = tl.zeros([BLOCK, QK_WIDTH], tl.float32)
         for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
             at = tile_at(walk, step)
             seen_k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
             seen_v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+            fetched = fetch(terms, held, at, BLOCK, STEP, False, PTX)
             half = tl.dot(own_q, seen_k.T, input_precision=PRECISION) * half_alpha
             dweights = tl.dot(own_dout, seen_v.T, input_precision=PRECISION)
+            half = rescore(half, terms, held, fetched, False, PTX)
             if needs_mask(walk, at):
                 half = hide_unseen(half, sight, own, at * STEP + lanes[None, :])
             _, slope = silu_and_slope(half, FAST_TANH)
-            dq = tl.dot((dweights * slope).to(dtype), seen_k, dq, input_precision=PRECISION)
+            dhalf = dweights * slope
+            dq = tl.dot(dhalf.to(dtype), seen_k, dq, input_precision=PRECISION)
+            if terms is not None:
+                add_gradients(dhalf * bias_factors, terms, held, fetched, PTX)
         dq *= query_factors(scale, tile, own, SCALE) * half_alpha
         store_tile(operand(dq_data, dq_row, dq_head, UNIT), span, row, dq, QK_DIM)

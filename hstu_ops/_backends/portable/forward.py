@@ -9,6 +9,8 @@ from ..common.mask import Rule, hide_unseen, sight_of
 from ..common.scale import Scale, query_factors
 from ..common.schedule import TILE, count_items, is_blank, read_item
 from ..common.walk import needs_mask, steps_of, tile_at, walk_keys
+from .score.hook import fetch, hold, rescore
+from .score.terms import Terms
 from .tile_io import Span, load_tile, operand, store_tile
 
 
@@ -16,6 +18,7 @@ from .tile_io import Span, load_tile, operand, store_tile
 def forward_kernel(
     table: tl.tensor,
     scales: tl.tensor,
+    terms: Terms,
     q_data: tl.tensor,
     k_data: tl.tensor,
     v_data: tl.tensor,
@@ -46,6 +49,7 @@ def forward_kernel(
     SCALE: tl.constexpr,
     FAST_TANH: tl.constexpr,
     PRECISION: tl.constexpr,
+    PTX: tl.constexpr,
     TMA: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
@@ -65,12 +69,15 @@ def forward_kernel(
     sight = sight_of(tile, Rule(causal, window, full_rows, prefix, group), MASK)
     position = tile.length - tile.queries + row
     walk = walk_keys(sight, position, BLOCK, STEP)
+    held = hold(terms, tile, tile.head, position, BLOCK, False)
     total = tl.zeros([BLOCK, V_WIDTH], tl.float32)
     for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
         at = tile_at(walk, step)
         k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
         v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+        fetched = fetch(terms, held, at, BLOCK, STEP, False, PTX)
         half = tl.dot(q, k.T, input_precision=PRECISION) * half_alpha
+        half = rescore(half, terms, held, fetched, False, PTX)
         if needs_mask(walk, at):
             i = position + tl.arange(0, BLOCK)
             j = at * STEP + tl.arange(0, STEP)

@@ -3,9 +3,10 @@
 import math
 import warnings
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -20,6 +21,8 @@ from ..common.target import TRITON_VERSION, Target, target_of
 from . import tuning
 from .backward import backward_kernel
 from .forward import forward_kernel
+from .score.terms import Terms, collect_gradients, dense_terms, prepare_terms, schedule_for
+from .shared_bias import shared_bias_kernel
 
 _WIDEST_HEAD = 256
 # Offsets inside a tile are 32-bit.
@@ -41,36 +44,78 @@ def refusal(call: Call, backward: bool) -> str | None:
         return f"the head dims are {q.shape[2]} and {call.v.shape[2]}, and the kernels take at most {_WIDEST_HEAD}"
     if backward and call.batch.delta_offsets is not None:
         return "the kernels have no backward for delta queries"
-    if call.score is not None:
-        return "the kernels take no bias, dense mask or dropout"
     return None
+
+
+class _Plan(NamedTuple):
+    """What the launches of one pass share."""
+
+    call: Call
+    target: Target
+    inputs: tuple[Tensor, ...]
+    tma: bool
+    config: tuning.Config
+    table: Tensor
+    terms: Terms | None
 
 
 def forward(call: Call) -> Tensor:
     q = call.q
     out = q.new_empty((q.shape[0], q.shape[1], call.v.shape[2]))
-    _launch(forward_kernel, call, (q, call.k, call.v), (out,))
+    plan = _plan(call, (q, call.k, call.v), None)
+    block, step = plan.config[:2]
+    _launch(forward_kernel, plan, (block, step, step), (out,), q.shape[1], (plan.table.shape[0] - 1) * q.shape[1])
     return out
 
 
 def backward(call: Call, dout: Tensor, grads: Grads) -> None:
-    _launch(backward_kernel, call, (call.q, call.k, call.v, dout), (grads.dq, grads.dk, grads.dv))
+    plan = _plan(call, (call.q, call.k, call.v, dout), grads)
+    terms, dense = plan.terms, grads.attn_bias
+    if terms is not None and dense is not None and call.deterministic and _is_shared(dense, call):
+        _add_shared_bias_gradient(plan._replace(terms=terms._replace(position_grad=(), time_grad=())), dense)
+        plan = plan._replace(terms=terms._replace(bias_grad=()))
+    # The kernel holds a block of each input, and streams each.
+    heights = (plan.config.block,) * 4 + (plan.config.step,) * 4
+    heads = call.k.shape[1]
+    _launch(backward_kernel, plan, heights, grads[:3], heads, (plan.table.shape[0] - 1) * heads)
+    if terms is not None:
+        collect_gradients(terms, plan.table, grads)
 
 
-def _launch(kernel: Launcher, call: Call, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
-    is_backward = kernel is backward_kernel
-    q = call.q
+def _is_shared(dense: Tensor, call: Call) -> bool:
+    return dense.shape[0] < call.batch.seq_offsets.shape[0] - 1 or dense.shape[1] < call.q.shape[1]
+
+
+def _add_shared_bias_gradient(plan: _Plan, grad: Tensor) -> None:
+    sequences, heads, size, _ = grad.shape
+    block, step = plan.config[:2]
+    row_tiles = triton.cdiv(size, SCHEDULE_TILE) if sequences == 1 else plan.table.shape[0] - 1
+    plan = plan._replace(tma=False, config=plan.config._replace(stages=1))
+    items = row_tiles * heads * triton.cdiv(size, step)
+    _launch(shared_bias_kernel, plan, (block, step, step, block), (), plan.call.q.shape[1], items)
+
+
+def _plan(call: Call, inputs: tuple[Tensor, ...], grads: Grads | None) -> _Plan:
+    q, score = call.q, call.score
     target = target_of(q.device)
     assert target is not None
     inputs = tuple(_with_short_strides(x) for x in inputs)
-    qk_dim, v_dim = q.shape[2], call.v.shape[2]
-    qk_width, v_width = _width(qk_dim), _width(v_dim)
     tma = _uses_tma(call.enable_tma, target, inputs)
-    config = tuning.config_for(target, is_backward, q.element_size(), max(qk_width, v_width), tma)
+    key = (target, grads is not None, q.element_size(), _width(max(q.shape[2], call.v.shape[2])), tma)
+    if score is None:
+        return _Plan(call, target, inputs, tma, tuning.config_for(*key), table_for(call), None)
+    config = tuning.scoring_config_for(*key, sum(x.element_size() for x in dense_terms(score)))
+    table = schedule_for(call, score)
+    return _Plan(call, target, inputs, tma, config, table, prepare_terms(call, score, table, config.step, grads))
 
-    # The backward holds a block of each input, and streams each.
-    heights = (config.block,) * 4 + (config.step,) * 4 if is_backward else (config.block, config.step, config.step)
-    sources: tuple[Any, ...] = inputs * 2 if is_backward else inputs
+
+def _launch(
+    kernel: Launcher, plan: _Plan, heights: tuple[int, ...], outputs: tuple[Tensor, ...], heads: int, items: int
+) -> None:
+    """`heights` has the rows of a tile of each input, as often as the kernel takes it. An item is TILE rows."""
+    call, target, inputs, tma, config, table, terms = plan
+    q = call.q
+    sources: tuple[Any, ...] = inputs * (len(heights) // len(inputs))
     if tma:
         sources = tuple(
             describe(TensorDescriptor, x, rows, _width(x.shape[2])) for x, rows in zip(sources, heights, strict=True)
@@ -78,19 +123,21 @@ def _launch(kernel: Launcher, call: Call, inputs: tuple[Tensor, ...], outputs: t
     strides = [stride for x in inputs + outputs for stride in (x.stride(0), x.stride(1) if x.shape[1] > 1 else 0)]
     unit = math.gcd(16 // q.element_size(), *strides)
 
-    table = table_for(call)
     scales, constant_scale, scale_kind = scale_arguments(call)
+    if call.score is not None and call.score.dropout_pr > 0:
+        gain = 1 / (1 - call.score.dropout_pr)
+        scales, constant_scale = None if scales is None else scales * gain, constant_scale * gain
+    qk_dim, v_dim = q.shape[2], call.v.shape[2]
     heads_per_key = q.shape[1] // call.k.shape[1]
-    heads = call.k.shape[1] if is_backward else q.shape[1]
-    problem = (qk_dim, qk_width, v_dim, v_width, heads_per_key, unit, mask_kind(call), scale_kind)
-    method = (uses_fast_tanh(target, q.dtype), _precision(target, q.dtype), tma, config.block, config.step)
+    problem = (qk_dim, _width(qk_dim), v_dim, _width(v_dim), heads_per_key, unit, mask_kind(call), scale_kind)
+    arithmetic = (uses_fast_tanh(target, q.dtype), _precision(target, q.dtype), target.vendor == "cuda")
     kernel(
         q.get_device(),
-        (table.shape[0] - 1) * heads * (SCHEDULE_TILE // config.block),
-        (table, scales, *sources, *outputs),
+        items * (SCHEDULE_TILE // config.block),
+        (table, scales, terms, *sources, *outputs),
         (*[stride // unit for stride in strides], *mask_scalars(call), heads, call.alpha / 2, constant_scale),
-        problem + method,
-        Options(config.warps, config.stages),
+        (*problem, *arithmetic, tma, config.block, config.step),
+        Options(config.warps, config.stages, config.registers),
     )
 
 

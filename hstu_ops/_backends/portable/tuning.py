@@ -13,6 +13,7 @@ class Config(NamedTuple):
     step: int  # rows that it streams at a time
     warps: int
     stages: int
+    registers: int | None = None  # a cap for each thread, to fit more programs on a processor
 
 
 TUNED: dict[str, list[int]] = json.loads(files(__package__).joinpath("tuned.json").read_text("utf-8"))
@@ -28,6 +29,17 @@ def table_key(target: Target, backward: bool, itemsize: int, width: int, tma: bo
 def config_for(target: Target, backward: bool, itemsize: int, width: int, tma: bool) -> Config:
     tuned = TUNED.get(table_key(target, backward, itemsize, width, tma))
     return Config(*tuned) if tuned else _default(target, backward, itemsize, width)
+
+
+@cache
+def scoring_config_for(
+    target: Target, backward: bool, itemsize: int, width: int, tma: bool, dense_bytes: int
+) -> Config:
+    """For calls with terms on the score. `dense_bytes` is what the dense terms hold for each pair."""
+    if target.capability == 90 and itemsize == 2 and width <= 128:
+        return Config(64, 32, 4, 3)
+    block, step, warps, stages, _ = _default(target, backward, itemsize, width)
+    return Config(block, min(block, step, 32), warps, stages)
 
 
 def _default(target: Target, backward: bool, itemsize: int, width: int) -> Config:
