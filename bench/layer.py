@@ -69,15 +69,16 @@ def _meta(config: HSTUConfig, recompute: bool, tma: bool) -> Entry:
     return Entry(stack, forward)
 
 
+_LIBRARIES: dict[str, Callable[..., Entry]] = {
+    "ours": _ours,
+    "meta-tma": functools.partial(_meta, tma=True),
+    "meta-pointers": functools.partial(_meta, tma=False),
+}
 # "+keep" turns recomputation off. Both libraries have it on by default.
 CONTENDERS = {
     name + suffix: functools.partial(build, recompute=recompute)
     for suffix, recompute in {"": True, "+keep": False}.items()
-    for name, build in {
-        "ours": _ours,
-        "meta-tma": functools.partial(_meta, tma=True),
-        "meta-pointers": functools.partial(_meta, tma=False),
-    }.items()
+    for name, build in _LIBRARIES.items()
 }
 
 
@@ -183,7 +184,7 @@ def main(argv: list[str] | None = None) -> None:
     rows: list[dict[str, Any]] = []
     machine = f"{torch.cuda.get_device_name(args.device) if on_gpu else args.device}, torch {torch.__version__}"
     for workload in (workloads[name] for name in args.workloads):
-        mask = {
+        mask: dict[str, Any] = {
             "max_seq_len": workload.max_len,
             "max_attn_len": workload.window,
             "contextual_seq_len": workload.context,

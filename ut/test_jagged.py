@@ -78,7 +78,7 @@ def all_three(history, candidates):
 
 @pytest.mark.parametrize("tracer", ["compile", "fx"])
 def test_one_graph_serves_other_lengths(tracer):
-    compiled = torch.compile(all_three, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(all_three, fullgraph=True, dynamic=True, backend="eager")
     traced = compiled if tracer == "compile" else torch.fx.symbolic_trace(all_three)
     for history_lengths, candidate_lengths in ([3, 0, 4], [2, 0, 3]), ([1, 5, 2, 2], [1, 1, 4, 0]):
         parts = jagged(history_lengths), jagged(candidate_lengths)

@@ -51,7 +51,7 @@ def test_a_program_sums_over_several_tiles(monkeypatch, group_norm):
     from hstu_ops.modules._row_launch import TILINGS
 
     for name in ("norm_backward", "gate_backward"):
-        monkeypatch.setitem(TILINGS, name, TILINGS[name]._replace(programs=2))
+        monkeypatch.setitem(TILINGS, name, TILINGS[name]._replace(programs_per_processor=2))
     config = dataclasses.replace(SMALL, embedding_dim=200, hidden_dim=100, use_group_norm=group_norm)
     stack, batch = make_stack(config, kernel="triton"), make_batch([41, 30], config)
     assert_close(run(stack, batch), expect(stack, batch))

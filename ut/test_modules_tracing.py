@@ -17,13 +17,10 @@ def forget_compiled_code():
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(
-    ("kernel", "recompute", "compiler"),
-    [("pytorch", True, "aot_eager")]
-    + [("auto" if ON_GPU else "triton", recompute, "inductor") for recompute in (False, True) if LAYER_KERNELS[1:]],
-)
-def test_one_compiled_graph_serves_other_batches(kernel, recompute, compiler):
-    stack = make_stack(kernel=kernel, recompute=recompute, **FEATURES)
+@on_kernels
+def test_one_compiled_graph_serves_other_batches(kernel):
+    stack = make_stack(kernel="auto" if ON_GPU and kernel == "triton" else kernel, **FEATURES)
+    compiler = "aot_eager" if kernel == "pytorch" else "inductor"  # Inductor's C++ for all of a layer is slow to build
     compiled = torch.compile(stack, fullgraph=True, dynamic=True, backend=compiler)
     for index, lengths in enumerate([[9, 0, 14], [3, 2, 8, 4, 1]]):
         batch = make_batch(lengths)

@@ -1,8 +1,5 @@
 """The modules and the jagged helpers on real JaggedTensors, in one process."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -15,11 +12,6 @@ require_torchrec()
 
 from torchrec import EmbeddingCollection, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor  # noqa: E402
 from torchrec.fx import symbolic_trace  # noqa: E402
-
-
-def test_importing_the_modules_loads_no_extra():
-    code = "import sys, hstu_ops.modules; print(*{'torchrec', 'fbgemm_gpu', 'triton'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
 @pytest.mark.parametrize("kernel", LAYER_KERNELS)

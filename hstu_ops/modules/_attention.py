@@ -92,7 +92,7 @@ def mha_keywords(
     sequences: Sequences,
     rows: int,
 ) -> dict[str, Any]:
-    """Every argument of `hstu_mha` but q, k and v."""
+    """Every argument of `hstu_mha` but q, k, v and the offsets, which may come with the rows."""
     relative_bias = None if position_bias is None else RelativeBias(position_bias)
     if time_bias is not None:
         if sequences.timestamps is None:
@@ -104,7 +104,6 @@ def mha_keywords(
     return {
         "max_seq_len": config.max_seq_len,
         "alpha": config.alpha,
-        "seq_offsets": sequences.seq_offsets,
         "causal": config.causal,
         "num_targets": sequences.num_targets,
         "max_attn_len": config.max_attn_len,
@@ -143,12 +142,12 @@ def _attend(
     v: Any,
     sequences: Sequences,
 ) -> Any:
-    sequences = Sequences(offsets_for("v", v, sequences.seq_offsets), *sequences[1:])
-    values = values_of("v", v)
+    values, offsets = values_of("v", v), offsets_for("v", v, sequences.seq_offsets)
     out = hstu_mha(
         q=_by_head("q", values_of("q", q), config.num_heads, config.attention_dim),
         k=_by_head("k", values_of("k", k), config.num_heads, config.attention_dim),
         v=_by_head("v", values, config.num_heads, config.hidden_dim),
+        seq_offsets=offsets,
         **mha_keywords(config, kernel, position_bias, time_bias, sequences, values.shape[0]),
     )
     return with_values(v, out if values.dim() == 3 else out.flatten(1))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hstu_ops import _ops
 from hstu_ops.modules import _steps
-from hstu_ops.modules._steps import Weights
+from hstu_ops.modules._steps import Weights, u_width
 
 
 class Options(NamedTuple):
@@ -80,7 +80,7 @@ def _backward(
 
     x, weights, options, attention = _parse(args)
     dropout = _row_launch.Dropout(options.dropout_ratio, options.output_dropout_seed)
-    width, uvqk_width = weights.u_width, weights.uvqk_weight.shape[1]
+    width, uvqk_width = u_width(weights), weights.uvqk_weight.shape[1]
     with torch._C._DisableAutocast():
         normed = _row_launch.normalize(x, weights)
         u = _steps.project_u(normed, weights) if options.recompute else u
@@ -109,7 +109,7 @@ def _backward(
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, weights, options, _ = _parse(args)
-    rows, width, new = x.shape[0], weights.u_width, weights.uvqk_weight.new_empty
+    rows, width, new = x.shape[0], u_width(weights), weights.uvqk_weight.new_empty
     if options.recompute:
         return x.new_empty(x.shape), new(rows, width), new(0), new(0)
     return x.new_empty(x.shape), new(rows, width), new(rows, width), new(rows, weights.uvqk_weight.shape[1] - width)
@@ -123,7 +123,7 @@ def _fake_backward(
         args[_NAMES.index(name)] if wanted else attended.new_empty(0)
         for name, wanted in zip(_TABLES, table_grads, strict=True)
     ]
-    input_norm, output_norm = (x.new_empty(2, width, dtype=torch.float32) for width in (x.shape[1], weights.u_width))
+    input_norm, output_norm = (x.new_empty(2, width, dtype=torch.float32) for width in (x.shape[1], u_width(weights)))
     likes = x, input_norm, weights.uvqk_weight, weights.uvqk_bias, output_norm, weights.output_weight, *tables
     return tuple(like.new_empty(like.shape) for like in likes)
 

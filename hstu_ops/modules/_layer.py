@@ -143,10 +143,10 @@ def _run(
         raise TypeError(f"x must hold embeddings, of a floating dtype, got {x.dtype}")
     if x.device != projection.weight.device:
         raise ValueError(f"x is on {x.device}, but the layer is on {projection.weight.device}")
-    sequences = Sequences(offsets_for("x", given, sequences.seq_offsets), *sequences[1:])
     keywords = mha_keywords(
         config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
     )
+    keywords["seq_offsets"] = offsets_for("x", given, sequences.seq_offsets)
     weights = _weights(config, projection, output, _compute_dtype(x))
     heads, groups = config.num_heads, config.num_heads if config.use_group_norm else 1
     dropout_ratio = config.output_dropout_ratio if output.training else 0.0

@@ -24,7 +24,7 @@ def _tile(
     """A tile's rows, the columns of this program's group, and which of their pairs exist."""
     row = (index * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     lane = tl.arange(0, BLOCK)[None, :]
-    return row, tl.program_id(1) * WIDTH + lane, (row < rows) & (lane < WIDTH)
+    return row, tl.broadcast_to(tl.program_id(1) * WIDTH + lane, (ROWS, BLOCK)), (row < rows) & (lane < WIDTH)
 
 
 @triton.jit

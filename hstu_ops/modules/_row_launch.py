@@ -15,14 +15,15 @@ class Tiling(NamedTuple):
 
     elements: int  # in a tile, unless one row has more
     elements_per_thread: int
-    programs: int | None = None  # a kernel that sums over rows loops, with at most this many programs
+    programs_per_processor: int = 0  # a kernel that sums over rows loops over tiles; 0 is a program for each
 
 
+# 12 programs make whole waves whether a processor holds 1, 2, 3, 4 or 6 at once.
 TILINGS = {
     "norm_forward": Tiling(2048, 16),
-    "norm_backward": Tiling(1024, 8, 2048),
+    "norm_backward": Tiling(1024, 8, 12),
     "gate_forward": Tiling(1024, 8),
-    "gate_backward": Tiling(1024, 8, 2048),
+    "gate_backward": Tiling(1024, 8, 12),
 }
 
 
@@ -54,15 +55,15 @@ class _Plan(NamedTuple):
 
 
 def _plan(name: str, values: Tensor, groups: int = 1) -> _Plan:
-    if target_of(values.device) is None:
+    if (target := target_of(values.device)) is None:
         raise ValueError(f"the layer's kernels need a GPU (or TRITON_INTERPRET=1), but x is on {values.device}")
     tiling, width = TILINGS[name], values.shape[1] // groups
     block = max(1 << (width - 1).bit_length(), kernels.DRAWS_PER_CALL)
     tile_rows = max(tiling.elements // block, 1)
     warps = min(tile_rows * block // (32 * tiling.elements_per_thread), 16)
     tiles = -(-values.shape[0] // tile_rows)
-    options = {"WIDTH": width, "ROWS": tile_rows, "BLOCK": block, "num_warps": warps}
-    return _Plan(name, (min(tiles, tiling.programs or tiles), groups), options)
+    options = {"WIDTH": width, "ROWS": tile_rows, "BLOCK": block, "num_warps": warps, "enable_fp_fusion": True}
+    return _Plan(name, (min(tiles, tiling.programs_per_processor * target.processors or tiles), groups), options)
 
 
 def normalize(x: Tensor, weights: Weights) -> Tensor:

@@ -23,9 +23,10 @@ class Weights(NamedTuple):
     output_norm_bias: Tensor
     output_weight: Tensor
 
-    @property
-    def u_width(self) -> int:
-        return self.output_norm_weight.shape[0]
+
+def u_width(weights: Weights) -> int:
+    """The columns of u, and of v. As a property of `Weights`, torch 2.8 could not compile it."""
+    return weights.output_norm_weight.shape[0]
 
 
 def normalize(x: Tensor, weights: Weights) -> Tensor:
@@ -36,25 +37,25 @@ def normalize(x: Tensor, weights: Weights) -> Tensor:
 
 def project_u(normed: Tensor, weights: Weights) -> Tensor:
     """u before its SiLU. It is never needed at the same time as v, q and k, so its own buffer lowers peak memory."""
-    return torch.addmm(weights.uvqk_bias[: weights.u_width], normed, weights.uvqk_weight[:, : weights.u_width])
+    return torch.addmm(weights.uvqk_bias[: u_width(weights)], normed, weights.uvqk_weight[:, : u_width(weights)])
 
 
 def project_vqk(normed: Tensor, weights: Weights) -> Tensor:
     """v, q and k side by side."""
-    return torch.addmm(weights.uvqk_bias[weights.u_width :], normed, weights.uvqk_weight[:, weights.u_width :])
+    return torch.addmm(weights.uvqk_bias[u_width(weights) :], normed, weights.uvqk_weight[:, u_width(weights) :])
 
 
 def split_qkv(vqk: Tensor, weights: Weights, heads: int) -> tuple[Tensor, Tensor, Tensor]:
     """Views of q, k and v, as `[rows, heads, dim]`."""
-    qk_width = (vqk.shape[1] - weights.u_width) // 2
-    v, q, k = (part.unflatten(1, (heads, -1)) for part in vqk.split([weights.u_width, qk_width, qk_width], 1))
+    qk_width = (vqk.shape[1] - u_width(weights)) // 2
+    v, q, k = (part.unflatten(1, (heads, -1)) for part in vqk.split([u_width(weights), qk_width, qk_width], 1))
     return q, k, v
 
 
 def gate(u: Tensor, attended: Tensor, weights: Weights, groups: int, dropout_ratio: float) -> Tensor:
     """`dropout(concat(silu(u), attended, silu(u) * norm(attended)))`."""
     opened, values = functional.silu(_widen(u)), _widen(attended)
-    standard = functional.layer_norm(values.unflatten(1, (groups, -1)), [weights.u_width // groups], eps=NORM_EPS)
+    standard = functional.layer_norm(values.unflatten(1, (groups, -1)), [u_width(weights) // groups], eps=NORM_EPS)
     normed = standard.flatten(1) * weights.output_norm_weight + weights.output_norm_bias
     return functional.dropout(torch.cat([opened, values, opened * normed], 1), dropout_ratio).to(u.dtype)
 
