@@ -35,7 +35,7 @@ def as_length(name: str, value: Any) -> Any:
 
 
 def as_real(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+    if not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     return float(value)
 
