@@ -13,13 +13,16 @@ TORCHREC := torchrec==1.8.0
 FBGEMM := $(shell nvidia-smi -L >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)==1.8.0
 TORCHREC_NEEDS := $(FBGEMM) tensordict torchmetrics==1.0.3 tqdm pyre-extensions
 
+# The tests also compile the kernels with the oldest and newest Triton releases that each family supports.
+OTHER_TRITONS := $(if $(filter Linux,$(shell uname)),$(addprefix $(VENV)/tritons/,3.4.0 3.6.0 3.9.0))
+
 .PHONY: demo test lint format
 
 demo: $(VENV)/.package
 	$(BIN)/python -m hstu_ops
 
-test: $(VENV)/.tools
-	$(BIN)/python -m pytest ut -n $(JOBS) --maxprocesses 8
+test: $(VENV)/.tools $(OTHER_TRITONS)
+	$(if $(OTHER_TRITONS),HSTU_OPS_TEST_TRITONS=$(VENV)/tritons) $(BIN)/python -m pytest ut -n $(JOBS) --maxprocesses 8
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -40,3 +43,6 @@ $(VENV)/.tools: $(VENV)/.package
 	$(INSTALL) $(TORCH) $(TORCHREC_NEEDS) -e '.[test,lint]'
 	$(INSTALL) --no-deps $(TORCHREC)
 	touch $@
+
+$(VENV)/tritons/%: | $(VENV)/.package
+	$(INSTALL) --no-deps --no-compile --target $@ triton==$*

@@ -11,6 +11,17 @@ SCHEDULE_TILE = 128
 SCHEDULE_FIELDS = 8
 
 
+class Pages(NamedTuple):
+    """A page table. With one, k and v are [pages, page_size, heads, dim], and q holds delta rows.
+
+    Row j of sequence b is row j % page_size of page `page_ids[page_offsets[b] + j // page_size]`. `seq_offsets` then
+    gives only the lengths, and where each sequence lies in `key_times`; it ends within len(page_ids) * page_size.
+    """
+
+    page_ids: Tensor
+    page_offsets: Tensor
+
+
 class Batch(NamedTuple):
     """Where the sequences lie. Index tensors are contiguous, int32 or int64, and on q's device."""
 
@@ -19,6 +30,7 @@ class Batch(NamedTuple):
     contextual_seq_len: int = 0
     context_lens: Tensor | None = None  # one per sequence; replaces contextual_seq_len
     delta_offsets: Tensor | None = None  # set when q holds only each sequence's last rows
+    pages: Pages | None = None
 
 
 class Mask(NamedTuple):

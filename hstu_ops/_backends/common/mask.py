@@ -81,7 +81,8 @@ def lowest_rank(sight: Sight) -> tl.tensor:
 @triton.jit
 def rank(sight: Sight, position: tl.tensor) -> tl.tensor:
     """The position itself, except that context rows share their last one and targets their first."""
-    return tl.minimum(tl.maximum(position, lowest_rank(sight)), sight.history)
+    raised = tl.where(sight.context > 0, tl.maximum(position, lowest_rank(sight)), position)
+    return tl.minimum(raised, sight.history)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def scale_arguments(call: Call) -> tuple[Tensor | None, float, int]:
 
 
 class Scale(NamedTuple):
-    values: tl.tensor
+    given: tl.tensor  # not named `values`, which Triton's tuples use
     constant: tl.tensor
 
 
@@ -31,9 +31,9 @@ class Scale(NamedTuple):
 def query_factors(scale: Scale, tile: Tile, rows: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Factors for sums over keys. `rows` count from the sequence's first query."""
     if KIND == PER_ROW:
-        factors = tl.load(scale.values + tile.query_start + rows, rows < tile.queries, 0.0)
+        factors = tl.load(scale.given + tile.query_start + rows, rows < tile.queries, 0.0)
     elif KIND == SHARED:
-        factors = tl.load(scale.values)
+        factors = tl.load(scale.given)
     else:
         factors = scale.constant
     return or_blank(tile, factors)

@@ -5,29 +5,30 @@ from ..common.mask import Rule
 from ..common.scale import Scale
 from .compat import fence_async_shared, gl, gluon
 from .mailbox import make_mailbox, receive
-from .plan import WORKER_ROWS, Job, run_passes
+from .plan import TRANSFER_REGISTERS, WORKER_ROWS, Job, run_passes
 from .ring import Ring, make_barriers, make_ring
 from .transfer import loader, store_pass
 from .worker import compute_pass
 
-# Three warpgroups start with 168 registers each. The one that holds the loader and storers gives most of its away.
-LAUNCH_REGISTERS = 168
-_WORKER_REGISTERS = gl.constexpr(232)
-_TRANSFER_REGISTERS = gl.constexpr(40)
-
 
 @gluon.jit
 def _follow(
-    role: gl.constexpr, pipes: gl.tuple, mailbox: Ring, job: Job, TURNS: gl.constexpr, SIDE: gl.constexpr, S: gl.constexpr
+    role: gl.constexpr,
+    pipes: gl.tuple,
+    mailbox: Ring,
+    job: Job,
+    TURNS: gl.constexpr,
+    SIDE: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
-    """Play a role in every tile that the loader posts."""
+    """Play a role in every item that the loader posts."""
     turns = (0, 0) if TURNS == 2 else 0
     received = 0
-    tile = receive(mailbox, received)
-    while tile.queries > 0:
-        turns = run_passes(role, pipes, turns, job, tile, SIDE, S)
+    item = receive(mailbox, received)
+    while item.tile.queries > 0:
+        turns = run_passes(role, pipes, turns, job, item, SIDE, S)
         received += 1
-        tile = receive(mailbox, received)
+        item = receive(mailbox, received)
 
 
 @gluon.jit
@@ -94,5 +95,5 @@ def attention_kernel(
             (_storer, ((held1, finished1), mailbox, job, gl.constexpr(1), S)),
         ],
         [4, 1, 1, 1],
-        [_WORKER_REGISTERS, _TRANSFER_REGISTERS, _TRANSFER_REGISTERS, _TRANSFER_REGISTERS],
+        [S.worker_registers, TRANSFER_REGISTERS, TRANSFER_REGISTERS, TRANSFER_REGISTERS],
     )

@@ -15,10 +15,9 @@ from ..common.schedule import table_for
 from ..common.target import target_of
 from . import tuning
 from .compat import TensorDescriptor, gl
-from .kernel import LAUNCH_REGISTERS, attention_kernel
+from .kernel import attention_kernel
 from .plan import WORKER_ROWS, Settings
 
-_OPTIONS = Options(maxnreg=LAUNCH_REGISTERS)
 _LAYOUT = gl.NVMMASharedLayout(128, 16, rank=5)
 _settings = cache(Settings)
 
@@ -74,7 +73,7 @@ def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Te
     counter = table if call.schedule is None else table.new_zeros(SCHEDULE_FIELDS)
     scales, constant_scale, scale_kind = scale_arguments(call)
     width = _width(call)
-    config = tuning.TUNED[backward, width]
+    config = tuning.config_for(backward, width, call.max_seq_len)
     settings = _settings(backward, q.shape[1] // k.shape[1], mask_kind(call), scale_kind, width, *config)
     rows = WORKER_ROWS.value
     descriptors = (
@@ -87,11 +86,11 @@ def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Te
     heads = k.shape[1] if backward else q.shape[1]
     attention_kernel(
         q.get_device(),
-        min(target.processors, (table.shape[0] - 1) * heads),
+        min(target.processors * config.residents, (table.shape[0] - 1) * heads * (2 if backward else 1)),
         (table, counter, scales, *descriptors),
         (*mask_scalars(call), heads, call.alpha / 2, constant_scale),
         (settings,),
-        _OPTIONS,
+        Options(maxnreg=settings.launch_registers),
     )
 
 

@@ -1,7 +1,8 @@
-"""The ring through which the loader tells the other warps which tile comes next."""
+"""The ring through which the loader tells the other warps which item comes next."""
 
 from ..common.schedule import Tile
 from .compat import gl, gluon, mbarrier
+from .plan import Item
 from .ring import Ring, at_turn, claim, make_ring, release, take
 
 _SLOTS = gl.constexpr(4)
@@ -16,20 +17,20 @@ def make_mailbox(READERS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def post(mailbox: Ring, turn: gl.tensor, tile: Tile) -> None:
+def post(mailbox: Ring, turn: gl.tensor, item: Item) -> None:
     index = gl.arange(0, _WORDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    words = index
+    words = gl.where(index == _FIELDS, item.for_keys, index)
     for field in gl.static_range(_FIELDS):
-        words = gl.where(index == field, tile[field], words)
+        words = gl.where(index == field, item.tile[field], words)
     claim(mailbox, turn).store(words)
     mbarrier.arrive(at_turn(mailbox.full, turn))
 
 
 @gluon.jit
-def receive(mailbox: Ring, turn: gl.tensor) -> Tile:
+def receive(mailbox: Ring, turn: gl.tensor) -> Item:
     words = take(mailbox, turn).load(gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0]))
     release(mailbox, turn)
-    return Tile(
+    tile = Tile(
         _word(words, 0),
         _word(words, 1),
         _word(words, 2),
@@ -40,6 +41,7 @@ def receive(mailbox: Ring, turn: gl.tensor) -> Tile:
         _word(words, 7),
         _word(words, 8),
     )
+    return Item(tile, _word(words, _FIELDS))
 
 
 @gluon.jit

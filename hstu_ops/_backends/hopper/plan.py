@@ -8,10 +8,12 @@ A pass holds 128 rows of one or two tensors, 64 for each worker, and streams two
     dv       k          q, dout     weights . dout
     dk       k, v       q, dout     dscores . q
 
-Each result leaves through the slot of a held tile.
+Each result leaves through the slot of a held tile. Up to width 128, the dk pass also sums dv.
+
+A backward tile is two work items: one for its keys (dk and dv) and one for its queries (dq).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..common.mask import Rule, Sight, sight_of
@@ -21,6 +23,7 @@ from ..common.walk import Walk, steps_of, walk_keys, walk_queries
 from .compat import gl, gluon
 
 WORKER_ROWS = gl.constexpr(64)
+TRANSFER_REGISTERS = gl.constexpr(24)
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,21 @@ class Settings:
     step: int  # streamed rows in a slot
     held_slots: int  # for each worker
     stream_slots: int
-    in_registers: bool  # keep held tiles in registers, in the passes that have one sum
-    overlap: bool  # find one tile's weights while the tensor cores sum the last one's
+    residents: int  # programs on each processor
+    holds_keys: bool = False
+
+    @property
+    def for_keys(self) -> "Settings":
+        return replace(self, holds_keys=True)
+
+    @property
+    def launch_registers(self) -> int:
+        """Each of the three warpgroups starts with this many. That of the loader and storers gives most away."""
+        return 512 // (3 * self.residents) // 8 * 8
+
+    @property
+    def worker_registers(self) -> int:
+        return (3 * self.launch_registers - TRANSFER_REGISTERS.value) // 2 // 8 * 8
 
 
 class Job(NamedTuple):
@@ -47,6 +63,11 @@ class Job(NamedTuple):
     rule: Rule
     scale: Scale
     half_alpha: gl.tensor
+
+
+class Item(NamedTuple):
+    tile: Tile
+    for_keys: gl.tensor  # 0 or 1
 
 
 class Pass(NamedTuple):
@@ -60,25 +81,28 @@ class Pass(NamedTuple):
 
 @gluon.jit
 def run_passes(
-    role: gl.constexpr, pipes: gl.tuple, turns: gl.tuple, job: Job, tile: Tile, SIDE: gl.constexpr, S: gl.constexpr
+    role: gl.constexpr, pipes: gl.tuple, turns: gl.tuple, job: Job, item: Item, SIDE: gl.constexpr, S: gl.constexpr
 ) -> tuple:
-    """Call `role` for each pass. It is told whether the pass holds keys, and returns its new turns."""
+    """Call `role` for each pass. It returns its new turns."""
+    tile = item.tile
     sight = sight_of(tile, job.rule, S.mask)
     if S.backward:
         q, k, v, dout = job.inputs
         dq, dk, dv = job.results
-        if S.width <= 128:
-            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k, v), (q, dout), (dk, dv)), True, SIDE, S)
+        K: gl.constexpr = gl.constexpr(S.for_keys)
+        if item.for_keys == 0:
+            for member in range(S.heads_per_key):
+                head = tile.head * S.heads_per_key + member
+                turns = role(pipes, turns, job, Pass(tile, sight, head, (q, dout), (k, v), (dq,)), SIDE, S)
+        elif S.width <= 128:
+            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k, v), (q, dout), (dk, dv)), SIDE, K)
         else:
             # Two sums this wide do not fit in the registers.
-            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k,), (q, dout), (dv,)), True, SIDE, S)
-            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k, v), (q, dout), (dk,)), True, SIDE, S)
-        for member in range(S.heads_per_key):
-            head = tile.head * S.heads_per_key + member
-            turns = role(pipes, turns, job, Pass(tile, sight, head, (q, dout), (k, v), (dq,)), False, SIDE, S)
+            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k,), (q, dout), (dv,)), SIDE, K)
+            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k, v), (q, dout), (dk,)), SIDE, K)
     else:
         q, k, v = job.inputs
-        turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (q,), (k, v), job.results), False, SIDE, S)
+        turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (q,), (k, v), job.results), SIDE, S)
     return turns
 
 
@@ -89,8 +113,8 @@ def first_row(tile: Tile, SIDE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def walk_from(work: Pass, row: gl.tensor, ROWS: gl.constexpr, HOLDS_KEYS: gl.constexpr, S: gl.constexpr) -> Walk:
-    if HOLDS_KEYS:
+def walk_from(work: Pass, row: gl.tensor, ROWS: gl.constexpr, S: gl.constexpr) -> Walk:
+    if S.holds_keys:
         walk = walk_queries(work.sight, row, ROWS, S.step)
     else:
         walk = walk_keys(work.sight, work.tile.length - work.tile.queries + row, ROWS, S.step)
@@ -98,7 +122,7 @@ def walk_from(work: Pass, row: gl.tensor, ROWS: gl.constexpr, HOLDS_KEYS: gl.con
 
 
 @gluon.jit
-def streamed_walk(work: Pass, HOLDS_KEYS: gl.constexpr, S: gl.constexpr) -> tuple[Walk, gl.tensor]:
+def streamed_walk(work: Pass, S: gl.constexpr) -> tuple[Walk, gl.tensor]:
     """The tiles that the loader streams for both workers, and their number."""
-    walk = walk_from(work, work.tile.row, TILE, HOLDS_KEYS, S)
+    walk = walk_from(work, work.tile.row, TILE, S)
     return walk, gl.where(is_blank(work.tile), 0, steps_of(walk))

@@ -1,44 +1,44 @@
 """The warps that move tiles: one loader, which also takes the next work item, and a storer for each worker."""
 
 from ..common.descriptor import coordinates
-from ..common.schedule import COUNTER_FIELD, Tile, count_items, read_item
+from ..common.schedule import Tile, count_items, read_item
 from ..common.walk import tile_at
 from .compat import gl, gluon, mbarrier, reinterpret, tma_load, tma_store, tma_store_wait
 from .mailbox import post
-from .plan import Job, Pass, first_row, run_passes, streamed_walk
+from .plan import Item, Job, Pass, first_row, run_passes, streamed_walk
+from .queue import first_claim, next_claim
 from .ring import Ring, at_turn, claim, release, wait_turn
 
 
 @gluon.jit
 def loader(
-    pipes: gl.tuple, mailbox: Ring, job: Job, table: gl.tensor, counter: gl.tensor, heads: gl.tensor, S: gl.constexpr
+    pipes: gl.tuple, mailbox: Ring, job: Job, table: gl.tensor, counters: gl.tensor, heads: gl.tensor, S: gl.constexpr
 ) -> None:
     items = count_items(table, heads)
-    item = gl.program_id(0)
-    posted = 0
     turns = (0, 0, 0)
-    while item < items:
-        tile = read_item(table, item, heads)
-        post(mailbox, posted, tile)
+    posted = 0
+    claimed = first_claim(counters, items, S)
+    while claimed.number < items:
+        # Tiles with the most work go first: the last rows for queries, the first for keys.
+        item = Item(read_item(table, claimed.number, heads, claimed.for_keys != 0), claimed.for_keys)
+        post(mailbox, posted, item)
         posted += 1
-        turns = run_passes(_load_pass, pipes, turns, job, tile, 0, S)
-        # Taken as late as possible, so that items go to the processors that are really free.
-        item = gl.num_programs(0) + gl.atomic_add(counter + COUNTER_FIELD, 1, sem="relaxed")
+        turns = run_passes(_load_pass, pipes, turns, job, item, 0, S)
+        # Claimed as late as possible, so that items go to the processors that are really free.
+        claimed = next_claim(counters, items, claimed, S)
     # A tile with no queries ends the other warps.
-    post(mailbox, posted, Tile(0, 0, 0, 0, 0, 0, 0, 0, 0))
+    post(mailbox, posted, Item(Tile(0, 0, 0, 0, 0, 0, 0, 0, 0), 0))
 
 
 @gluon.jit
-def _load_pass(
-    pipes: gl.tuple, turns: gl.tuple, job: Job, work: Pass, HOLDS_KEYS: gl.constexpr, SIDE: gl.constexpr, S: gl.constexpr
-) -> tuple:
+def _load_pass(pipes: gl.tuple, turns: gl.tuple, job: Job, work: Pass, SIDE: gl.constexpr, S: gl.constexpr) -> tuple:
     stream, held0, held1 = pipes
     turn, turn0, turn1 = turns
     turn0 = _load_held(held0, turn0, work, 0)
     turn1 = _load_held(held1, turn1, work, 1)
-    walk, steps = streamed_walk(work, HOLDS_KEYS, S)
-    for member in range(S.heads_per_key if HOLDS_KEYS else 1):
-        head = work.head * S.heads_per_key + member if HOLDS_KEYS else work.head // S.heads_per_key
+    walk, steps = streamed_walk(work, S)
+    for member in range(S.heads_per_key if S.holds_keys else 1):
+        head = work.head * S.heads_per_key + member if S.holds_keys else work.head // S.heads_per_key
         for step in range(steps):
             where = coordinates(work.tile.start, work.tile.length, head, tile_at(walk, step) * S.step)
             _load(stream, turn, work.streamed[0], where)
@@ -68,7 +68,7 @@ def _load(ring: Ring, turn: gl.tensor, descriptor: gl.base_value, where: gl.tupl
 
 @gluon.jit
 def store_pass(
-    pipes: gl.tuple, turn: gl.tensor, job: Job, work: Pass, HOLDS_KEYS: gl.constexpr, SIDE: gl.constexpr, S: gl.constexpr
+    pipes: gl.tuple, turn: gl.tensor, job: Job, work: Pass, SIDE: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
     """Store a worker's results from its held slots, and hand those back to the loader."""
     held, finished = pipes

@@ -1,24 +1,25 @@
-"""How each head width uses the 227 KiB of shared memory. `python -m bench.tune --kernel hopper` times the choices."""
+"""How each head width uses shared memory. `python -m bench.tune --backends hopper` checks and times the choices."""
 
 from typing import NamedTuple
 
 
 class Config(NamedTuple):
-    """The last fields of `Settings`."""
+    """Fields of `Settings`."""
 
     step: int
     held_slots: int
     stream_slots: int
-    in_registers: bool
-    overlap: bool
+    residents: int
 
 
-# By (backward, width). The backward streams and holds through the same descriptors, so its step is 64.
-TUNED = {
-    (False, 64): Config(128, 3, 8, True, True),
-    (False, 128): Config(64, 3, 8, True, True),
-    (False, 256): Config(64, 1, 5, False, True),
-    (True, 64): Config(64, 6, 16, True, True),
-    (True, 128): Config(64, 4, 6, True, True),
-    (True, 256): Config(64, 2, 3, False, True),
-}
+# At width 64 the tanh takes as long as the matmuls, and it takes four workers on a processor to keep both busy.
+_FORWARD = {64: Config(64, 2, 9, 2), 128: Config(64, 3, 8, 1), 256: Config(64, 1, 5, 1)}
+# Longer steps wait on fewer barriers, and waste more on the diagonal.
+_LONG_FORWARD = _FORWARD | {128: Config(128, 2, 5, 1)}
+_LONG_FROM = 4096
+# The backward streams and holds through the same descriptors, so its step is always 64.
+_BACKWARD = {64: Config(64, 4, 16, 1), 128: Config(64, 4, 6, 1), 256: Config(64, 2, 3, 1)}
+
+
+def config_for(backward: bool, width: int, max_seq_len: int) -> Config:
+    return (_BACKWARD if backward else _LONG_FORWARD if max_seq_len >= _LONG_FROM else _FORWARD)[width]

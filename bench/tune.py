@@ -1,0 +1,164 @@
+"""The offline tuner: `python -m bench.tune` compiles candidate configs on every core, checks each, and times them.
+
+A config wins by its geometric mean over short, middling and long sequences, as one config serves all lengths.
+"""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from itertools import groupby, product
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from tqdm import tqdm
+
+from bench.check import exact_samples, relative_errors
+from bench.timing import time_calls
+from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
+from hstu_ops import _call
+from hstu_ops._backends.common.target import target_of
+from hstu_ops._backends.portable import tuning as portable_tuning
+
+_WORST_ERROR = 0.003
+_SEED = 1  # not the one that the published figures use
+_SHARED_BYTES = 224 << 10
+
+
+class Slot(NamedTuple):
+    """One entry of a table."""
+
+    width: int
+    backend: str
+    pass_name: str
+    tma: bool
+
+
+class Candidate(NamedTuple):
+    slot: Slot
+    config: tuple[int, ...]
+
+
+def portable_configs(slot: Slot) -> list[tuple[int, ...]]:
+    shapes = [(64, 32, 4), (64, 64, 4), (128, 64, 8)]
+    if slot.width == 256:
+        shapes += [(128, 32, 8)] if slot.pass_name == "forward" else [(64, 32, 8), (64, 64, 8), (32, 32, 4)]
+    elif slot.pass_name == "forward":
+        shapes += [(128, 64, 4), (128, 32, 4), (64, 128, 4)]
+    return [(*shape, stages) for shape in shapes for stages in (2, 3)]
+
+
+def hopper_configs(slot: Slot) -> list[tuple[int, ...]]:
+    forward = slot.pass_name == "forward"
+    steps = (64, 128) if forward and slot.width < 256 else (64,)
+    held = {64: (4,), 128: (2, 3), 256: (1, 2)} if forward else {64: (4, 6), 128: (2, 3, 4), 256: (2,)}
+    configs = [(step, slots, 1) for step, slots in product(steps, held[slot.width])]
+    if forward and slot.width == 64:
+        configs += [(64, 2, 2), (64, 3, 2)]
+    rows = _SHARED_BYTES // (2 * slot.width)
+    return [(step, slots, min((rows // copies - 128 * slots) // step, 16), copies) for step, slots, copies in configs]
+
+
+@contextmanager
+def _forced(candidate: Candidate) -> Iterator[None]:
+    slot = candidate.slot
+    tuning = import_module(f"hstu_ops._backends.{slot.backend}.tuning")
+    with patch.object(tuning, "config_for", lambda *key: tuning.Config(*candidate.config)):
+        yield
+
+
+def run(candidate: Candidate, batch: Batch) -> dict[str, torch.Tensor]:
+    slot, workload = candidate.slot, batch.workload
+    backend: Any = import_module(f"hstu_ops._backends.{slot.backend}")
+    layout = _call.Batch(batch.seq_offsets, batch.num_targets, workload.context)
+    mask = _call.Mask(max_attn_len=workload.window)
+    q, k, v = batch.q, batch.k, batch.v
+    call = _call.Call(q, k, v, workload.dim**-0.5, workload.max_len, None, layout, mask, enable_tma=slot.tma)
+    with _forced(candidate), torch.no_grad():
+        if slot.pass_name == "forward":
+            return {"out": backend.forward(call)}
+        grads = _call.Grads(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v))
+        backend.backward(call, batch.dout, grads)
+        return {"dq": grads.dq, "dk": grads.dk, "dv": grads.dv}
+
+
+def _fault_in(candidate: Candidate) -> str | None:
+    """Run a candidate on a small batch, which also leaves it in Triton's cache."""
+    batch = make_batch(Workload("small", 6, 2, candidate.slot.width, 700, "uniform"), seed=_SEED)
+    try:
+        return _fault(candidate, batch, exact_samples(batch))
+    except Exception as error:  # too much shared memory, most often
+        return f"{type(error).__name__}: {str(error)[-200:]}"
+
+
+def _fault(candidate: Candidate, batch: Batch, samples: list[Any]) -> str | None:
+    errors = relative_errors(run(candidate, batch), samples)
+    return None if max(errors.values()) <= _WORST_ERROR else f"WRONG: {errors}"
+
+
+def measure(candidates: list[Candidate], workloads: list[Workload], repeats: int) -> dict[Candidate, list[float]]:
+    """Return the milliseconds, on each workload, of the candidates that are right. They must be ordered by width."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        faults = list(tqdm(pool.map(_fault_in, candidates), "compiling", len(candidates), disable=None))
+    rejected = {candidate: fault for candidate, fault in zip(candidates, faults, strict=True) if fault}
+    times: dict[Candidate, list[float]] = {candidate: [] for candidate in candidates}
+    for width, same_width in groupby(candidates, lambda candidate: candidate.slot.width):
+        group = list(same_width)
+        for workload in workloads:
+            batch = make_batch(dataclasses.replace(workload, dim=width, heads=min(512 // width, 8)), seed=_SEED)
+            samples = exact_samples(batch)
+            rejected |= {c: fault for c in group if c not in rejected and (fault := _fault(c, batch, samples))}
+            calls = {c: partial(run, c, batch) for c in group if c not in rejected}
+            for candidate, ms in time_calls(calls, repeats=repeats).items():
+                times[candidate].append(ms)
+    for candidate, fault in rejected.items():
+        print("rejected", *candidate.slot, candidate.config, fault)
+    return {candidate: ms for candidate, ms in times.items() if candidate not in rejected}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.tune", description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=("portable", "hopper"), default=["portable"])
+    parser.add_argument("--widths", nargs="+", type=int, choices=(16, 32, 64, 128, 256), default=[16, 32, 64, 128, 256])
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
+    parser.add_argument("--pointers-only", action="store_true", help="for a GPU without TMA")
+    parser.add_argument("--workloads", nargs="+", default=["short", "jagged-2k", "full-4k"])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--write", type=Path, metavar="FILE", help="save the portable table, with this GPU's winners")
+    options = parser.parse_args()
+
+    candidates = []
+    for slot in map(Slot._make, product(options.widths, options.backends, options.passes, (False, True))):
+        if slot.backend == "portable" and not (slot.tma and options.pointers_only):
+            candidates += [Candidate(slot, config) for config in portable_configs(slot)]
+        elif slot.backend == "hopper" and slot.tma and slot.width >= 64:
+            candidates += [Candidate(slot, config) for config in hopper_configs(slot)]
+    known = load_workloads()
+    times = measure(candidates, [known[name] for name in options.workloads], options.repeats)
+
+    target = target_of(torch.device("cuda", torch.cuda.current_device()))
+    assert target is not None
+    table = dict(portable_tuning.TUNED)
+    for slot, group in groupby(times, lambda candidate: candidate.slot):
+        ranked = sorted(group, key=lambda candidate: statistics.geometric_mean(times[candidate]))
+        print(f"\nwidth {slot.width}, {slot.backend} {slot.pass_name}, TMA {slot.tma}; ms on", *options.workloads)
+        for candidate in ranked:
+            print(" ", *(f"{ms:7.3f}" for ms in times[candidate]), " ", *map(int, candidate.config))
+        if slot.backend == "portable":
+            key = portable_tuning.table_key(target, slot.pass_name == "backward", 2, slot.width, slot.tma)
+            table[key] = list(ranked[0].config)
+    if options.write:
+        lines = ",\n".join(f"  {json.dumps(key)}: {table[key]}" for key in sorted(table))
+        options.write.write_text(f"{{\n{lines}\n}}\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
