@@ -3,6 +3,7 @@
 from hstu_ops._dispatch import record_backends
 from hstu_ops._flops import register_flop_formulas as _register_flop_formulas
 from hstu_ops._functional import Kernel, RelativeBias, Schedule, build_schedule, delta_hstu_mha, hstu_mha
+from hstu_ops._page_table import PageTable
 from hstu_ops._reference import reference_hstu_mha
 from hstu_ops.modules import HSTUAttention, HSTUConfig, HSTULayer, HSTUStack, join_sequences, take_last, take_targets
 
@@ -14,6 +15,7 @@ __all__ = [
     "HSTULayer",
     "HSTUStack",
     "Kernel",
+    "PageTable",
     "RelativeBias",
     "Schedule",
     "build_schedule",

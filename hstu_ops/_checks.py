@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hstu_ops._call import MAX_ROWS, Batch, Call, Score, schedule_shape
+from hstu_ops._call import MAX_ROWS, Batch, Call, Pages, Score, schedule_shape
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
@@ -89,12 +89,32 @@ def check_batch_kinds(batch: Batch, device: torch.device) -> None:
         _check_kind("delta_offsets", batch.delta_offsets, _INDICES, 1, "[batch + 1]", device)
 
 
+def check_last_page_lens(page_offsets: Tensor, last_page_lens: Tensor) -> None:
+    check_are_tensors({"page_table.page_offsets": page_offsets, "page_table.last_page_lens": last_page_lens})
+    _check_kind("page_table.page_offsets", page_offsets, _INDICES, 1, "[batch + 1]", page_offsets.device)
+    _check_kind("page_table.last_page_lens", last_page_lens, _INDICES, 1, "[batch]", page_offsets.device)
+    _check_length("page_table.last_page_lens", last_page_lens, page_offsets.shape[0] - 1, "one entry per sequence")
+
+
+def _check_paged_kinds(call: Call, pages: Pages, is_delta: bool) -> None:
+    dtype, device = call.q.dtype, call.q.device
+    if not is_delta:
+        raise ValueError("page_ids needs is_delta or delta_offsets: paged keys serve only delta queries")
+    _check_kind("delta_q", call.q, _FLOATS, 3, "[rows, heads, qk_dim]", device)
+    _check_kind("k", call.k, (dtype,), 4, "[pages, page_size, heads, qk_dim] with a page_table", device)
+    _check_kind("v", call.v, (dtype,), 4, "[pages, page_size, heads, v_dim] with a page_table", device)
+    _check_kind("page_table.page_ids", pages.page_ids, _INDICES, 1, "[pages in use]", device)
+    _check_kind("page_table.page_offsets", pages.page_offsets, _INDICES, 1, "[batch + 1]", device)
+
+
 def check_kinds(call: Call, is_delta: bool) -> None:
     """Dtypes, devices and numbers of dimensions: what is known even when sizes are symbolic."""
     q, k, v = call.q, call.k, call.v
     dtype, device = q.dtype, q.device
+    if call.batch.pages is not None:
+        _check_paged_kinds(call, call.batch.pages, is_delta)
     # One test for the usual case, as this runs on every call; the named ones only find what to say.
-    if not (
+    elif not (
         dtype in _FLOATS
         and k.dtype is dtype is v.dtype
         and q.ndim == k.ndim == v.ndim == 3
@@ -148,16 +168,40 @@ def check_batch_sizes(batch: Batch) -> int:
         _check_length("contextual_seq_len", batch.context_lens, sequences, "one entry per sequence")
     if batch.delta_offsets is not None:
         _check_length("delta_offsets", batch.delta_offsets, sequences + 1, "like seq_offsets")
+    if batch.pages is not None:
+        _check_length("page_table.page_offsets", batch.pages.page_offsets, sequences + 1, "like seq_offsets")
     if batch.contextual_seq_len < 0:
         check_at_least(0, contextual_seq_len=batch.contextual_seq_len)
     return sequences
 
 
+def key_rows_of(call: Call) -> int:
+    """The rows that `seq_offsets` may span."""
+    pages = call.batch.pages
+    return call.k.shape[0] if pages is None else pages.page_ids.shape[0] * call.k.shape[1]
+
+
+def _check_page_shapes(call: Call) -> None:
+    pages, page_size, kv_heads, _ = call.k.shape
+    for name, tensor, dim, other in (("k", call.k, call.q.shape[2], "delta_q"), ("v", call.v, call.v.shape[3], "k")):
+        needed = [pages, page_size, kv_heads, dim]
+        if list(tensor.shape) != needed:
+            raise ValueError(f"{name} must have shape {needed} to match {other}, got {list(tensor.shape)}")
+    if page_size == 0:
+        raise ValueError(f"k and v must have pages of at least 1 row, got {list(call.k.shape)}")
+    check_row_count("page_table", key_rows_of(call))
+
+
 def check_sizes(call: Call, is_delta: bool) -> None:
     """Shapes and length arguments, of a call that passed `check_kinds`."""
     rows, heads, qk_dim = call.q.shape
-    key_rows, kv_heads, key_dim = call.k.shape
-    value_rows, value_heads, v_dim = call.v.shape
+    if call.batch.pages is None:
+        key_rows, kv_heads, key_dim = call.k.shape
+        value_rows, value_heads, v_dim = call.v.shape
+    else:
+        _check_page_shapes(call)
+        key_rows = value_rows = key_rows_of(call)
+        (kv_heads, key_dim), (value_heads, v_dim) = call.k.shape[2:], call.v.shape[2:]
     if key_dim != qk_dim or (key_rows != rows and not is_delta):
         needed = [key_rows if is_delta else rows, kv_heads, qk_dim]
         raise ValueError(f"k must have shape {needed} to match {_query_name(is_delta)}, got {list(call.k.shape)}")
@@ -190,10 +234,10 @@ def check_sizes(call: Call, is_delta: bool) -> None:
             f"got a table of shape {list(call.schedule.shape)}"
         )
     if call.score is not None:
-        _check_score_sizes(call.score, sequences, heads, rows, key_rows)
+        _check_score_sizes(call.score, sequences, heads, rows, key_rows, call.batch.pages is not None)
 
 
-def _check_score_sizes(score: Score, sequences: int, heads: int, rows: int, key_rows: int) -> None:
+def _check_score_sizes(score: Score, sequences: int, heads: int, rows: int, key_rows: int, is_paged: bool) -> None:
     position, time = score.position_bias, score.time_bias
     if position is not None and (position.shape[0] not in (1, heads) or position.shape[1] % 2 == 0):
         raise ValueError(
@@ -205,7 +249,8 @@ def _check_score_sizes(score: Score, sequences: int, heads: int, rows: int, key_
             f"got {list(time.shape)}"
         )
     if score.key_times is not None:
-        _check_length("relative_bias.key_times", score.key_times, key_rows, "one time per row of k")
+        meaning = "len(page_ids) * page_size, laid out by seq_offsets" if is_paged else "one time per row of k"
+        _check_length("relative_bias.key_times", score.key_times, key_rows, meaning)
     if score.query_times is not None:
         _check_length("relative_bias.query_times", score.query_times, rows, "one time per query row")
     if score.dropout_seed is not None:
@@ -230,10 +275,23 @@ def _offset_rule(name: str, offsets: Tensor, rows: int) -> _Rule:
     return broken, f"{name} must not decrease and must lie in [0, {rows}], got {{}} to {{}}", (starts, stops)
 
 
+def _page_rules(pages: Pages, lengths: Tensor, page_count: int, page_size: int) -> Iterator[_Rule]:
+    """Each rule may index by what those before it have passed."""
+    page_ids, offsets = pages
+    yield _offset_rule("page_table.page_offsets", offsets, page_ids.shape[0])
+    needed, given = (lengths + page_size - 1) // page_size, offsets.diff()
+    yield needed > given, "page_table must hold the {} pages that {} rows need, got {}", (needed, lengths, given)
+    strays_before = torch.nn.functional.pad(((page_ids < 0) | (page_ids >= page_count)).cumsum(0), (1, 0))
+    strays = strays_before[offsets[:-1] + needed] - strays_before[offsets[:-1]]
+    yield strays > 0, f"page_table.page_ids must lie in [0, {page_count}), got {{}} outside it", (strays,)
+
+
 def _rules(call: Call) -> Iterator[_Rule]:
-    seq_offsets, targets, _, context_lens, delta_offsets = call.batch
-    yield _offset_rule("seq_offsets", seq_offsets, call.k.shape[0])
+    seq_offsets, targets, _, context_lens, delta_offsets, pages = call.batch
+    yield _offset_rule("seq_offsets", seq_offsets, key_rows_of(call))
     lengths = seq_offsets.diff()
+    if pages is not None:
+        yield from _page_rules(pages, lengths, *call.k.shape[:2])
     if targets is not None:
         broken = (targets < 0) | (targets > lengths)
         yield broken, "num_targets must be between 0 and the length, {}, got {}", (lengths, targets)

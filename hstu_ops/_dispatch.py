@@ -12,6 +12,7 @@ from torch import Tensor
 from hstu_ops import _backends
 from hstu_ops._backends import Backend, SpecialisedBackend
 from hstu_ops._call import Batch, Call, Grads, schedule_shape
+from hstu_ops._checks import key_rows_of
 
 KERNELS = ("auto", "pytorch", "triton", "hopper")
 
@@ -92,14 +93,16 @@ def _select(call: Call, kernel: str, backward: bool) -> Backend:
 
 
 def _has_work(call: Call) -> bool:
-    return call.q.numel() > 0 and call.k.numel() > 0 and call.batch.seq_offsets.numel() > 1
+    pages = call.batch.pages
+    has_keys = call.k.numel() > 0 and (pages is None or pages.page_ids.numel() > 0)
+    return has_keys and call.q.numel() > 0 and call.batch.seq_offsets.numel() > 1
 
 
 def _fill_without_work(call: Call, result: Tensor) -> Tensor:
     """Zeros, as every row is padding; or NaN, if delta rows claim to end sequences that have no rows."""
     result.zero_()
     delta_offsets = call.batch.delta_offsets
-    if delta_offsets is not None and call.k.shape[0] == 0:
+    if delta_offsets is not None and 0 in (call.k.shape[0], key_rows_of(call)):
         result.masked_fill_(delta_offsets.diff().any(), torch.nan)
     return result
 
@@ -107,7 +110,7 @@ def _fill_without_work(call: Call, result: Tensor) -> Tensor:
 def forward(call: Call, kernel: str) -> Tensor:
     if _has_work(call):
         return _select(call, kernel, False).forward(call)
-    return _fill_without_work(call, call.q.new_empty(*call.q.shape[:2], call.v.shape[2]))
+    return _fill_without_work(call, call.q.new_empty(*call.q.shape[:2], call.v.shape[-1]))
 
 
 def backward(call: Call, kernel: str, dout: Tensor, grads: Grads) -> None:

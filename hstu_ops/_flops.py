@@ -22,7 +22,8 @@ def _pairs(a: Arguments) -> int:
     rows, heads, _ = a.q.shape
     sequences = max(a.seq_offsets.shape[0] - 1, 1)
     if type(a.seq_offsets) is not Tensor or a.seq_offsets.is_meta:
-        return heads * rows * a.k.shape[0] // sequences
+        key_rows = a.k.shape[0] if a.page_ids is None else a.page_ids.shape[0] * a.k.shape[1]
+        return heads * rows * key_rows // sequences
     lengths = a.seq_offsets.long().diff()
     if a.delta_offsets is not None:
         return heads * int((a.delta_offsets.diff() * lengths).sum())
@@ -31,7 +32,7 @@ def _pairs(a: Arguments) -> int:
 
 def _forward_flops(*args: Any, out_val: object = None, **keywords: Any) -> int:
     a = Arguments(*args, **keywords)
-    return 2 * _pairs(a) * (a.q.shape[2] + a.v.shape[2])
+    return 2 * _pairs(a) * (a.q.shape[2] + a.v.shape[-1])
 
 
 def _backward_flops(dout: Tensor, bias_grads: object, *args: Any, out_val: object = None, **keywords: Any) -> int:

@@ -13,6 +13,7 @@ from hstu_ops import _checks
 from hstu_ops._call import MAX_ROWS
 from hstu_ops._dispatch import KERNELS
 from hstu_ops._ops import Arguments
+from hstu_ops._page_table import PageTable
 
 
 class Kernel(enum.Enum):
@@ -173,6 +174,14 @@ def _score_arguments(
     return position, time, key_times, query_times, attn_bias, attn_mask, dropout_pr, seed
 
 
+def _page_arguments(page_table: PageTable) -> tuple[Tensor, Tensor]:
+    if not isinstance(page_table, PageTable):
+        raise TypeError(f"page_table must be a PageTable or None, got {type(page_table).__name__}")
+    page_ids, page_offsets, _ = page_table
+    _checks.check_are_tensors({"page_table.page_ids": page_ids, "page_table.page_offsets": page_offsets})
+    return page_ids, page_offsets
+
+
 def op_arguments(
     max_seq_len: int,
     alpha: float,
@@ -200,6 +209,7 @@ def op_arguments(
     schedule: Schedule | None = None,
     is_delta: bool = False,
     delta_offsets: Tensor | None = None,
+    page_table: PageTable | None = None,
 ) -> tuple[Any, ...]:
     """The leading fields of `Arguments`, for the arguments of `hstu_mha`. Draws the dropout seed.
 
@@ -246,8 +256,9 @@ def op_arguments(
         causal, enable_tma, deterministic, validate, is_delta, delta_offsets, attn_scale, min_full_attn_seq_len,
         global_prefix_len, target_group_size, context_lens,
     )  # fmt: skip
-    if not (relative_bias is attn_bias is attn_mask is None and dropout_pr == 0):
-        return common + rare + _score_arguments(q, relative_bias, attn_bias, attn_mask, dropout_pr)
+    if not (relative_bias is attn_bias is attn_mask is page_table is None and dropout_pr == 0):
+        score = _score_arguments(q, relative_bias, attn_bias, attn_mask, dropout_pr)
+        return common + rare + score + (() if page_table is None else _page_arguments(page_table))
     # The dispatcher fills in defaults faster than it converts arguments.
     if delta_offsets is attn_scale is context_lens is None and rare == _RARE_DEFAULTS:
         return common
@@ -352,15 +363,19 @@ def delta_hstu_mha(
     attn_mask: Tensor | None = None,
     global_prefix_len: int = 0,
     target_group_size: int = 1,
+    page_table: PageTable | None = None,
 ) -> Tensor:
     """The last rows of each sequence of `hstu_mha`, from only their queries.
 
     `delta_q` holds the same number of rows for each sequence, or those that `delta_offsets`, `[batch + 1]`, marks
     off. `attn_scale` and `relative_bias.query_times` have one value per row of `delta_q`. The other arguments are
     those of `hstu_mha`, and describe the whole sequences.
+
+    With `page_table`, k and v are `[pages, page_size, kv_heads, dim]` and are read in place, and `seq_offsets` gives
+    the lengths, as from `page_table.seq_offsets(page_size)`. Such a call has no backward.
     """
     return _attention(
         max_seq_len, alpha, delta_q, k, v, seq_offsets, causal, 0.0, False, num_targets, attn_scale, max_attn_len,
         contextual_seq_len, min_full_attn_seq_len, kernel, enable_tma, deterministic, validate, relative_bias,
-        attn_bias, attn_mask, global_prefix_len, target_group_size, None, True, delta_offsets,
+        attn_bias, attn_mask, global_prefix_len, target_group_size, None, True, delta_offsets, page_table,
     )  # fmt: skip

@@ -39,7 +39,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
 
 from hstu_ops import _checks, _dispatch
-from hstu_ops._call import MAX_ROWS, Batch, Call, Grads, Mask, Score, schedule_shape
+from hstu_ops._call import MAX_ROWS, Batch, Call, Grads, Mask, Pages, Score, schedule_shape
 
 
 class Arguments(NamedTuple):
@@ -75,6 +75,8 @@ class Arguments(NamedTuple):
     attn_mask: Tensor | None = None
     dropout_pr: float = 0.0
     dropout_seed: Tensor | None = None
+    page_ids: Tensor | None = None  # with these two, k and v are [pages, page_size, heads, dim]
+    page_offsets: Tensor | None = None
 
 
 _SCHEMA = (
@@ -84,10 +86,10 @@ _SCHEMA = (
     "Tensor? delta_offsets=None, Tensor? attn_scale=None, SymInt min_full_attn_seq_len=0, SymInt global_prefix_len=0, "
     "SymInt target_group_size=1, Tensor? context_lens=None, Tensor? position_bias=None, Tensor? time_bias=None, "
     "Tensor? key_times=None, Tensor? query_times=None, Tensor? attn_bias=None, Tensor? attn_mask=None, "
-    "float dropout_pr=0.0, Tensor? dropout_seed=None"
+    "float dropout_pr=0.0, Tensor? dropout_seed=None, Tensor? page_ids=None, Tensor? page_offsets=None"
 )
 _INDEX = {name: index for index, name in enumerate(Arguments._fields)}
-_SCORE_START = _INDEX["position_bias"]
+_SCORE_START, _PAGES_START = _INDEX["position_bias"], _INDEX["page_ids"]
 _BIASES = ("position_bias", "time_bias", "attn_bias")
 
 _library = torch.library.Library("hstu_ops", "DEF")
@@ -124,9 +126,15 @@ def _batch(
 
 def _unchecked_call(args: tuple[Any, ...]) -> tuple[Arguments, Call]:
     a = Arguments(*args)
-    # The dispatcher drops trailing defaults, so a short tuple has no term on the score.
-    score = Score(*args[_SCORE_START:]) if len(args) > _SCORE_START else None
     batch = _batch(a.seq_offsets, a.num_targets, a.contextual_seq_len, a.context_lens, a.delta_offsets)
+    score = None
+    # The dispatcher drops trailing defaults, so a short tuple has no term on the score and no pages.
+    if len(args) > _SCORE_START:
+        score = Score(*args[_SCORE_START:_PAGES_START])
+        if a.page_ids is not None and a.page_offsets is not None:
+            batch = batch._replace(pages=Pages(a.page_ids.contiguous(), a.page_offsets.contiguous()))
+        elif a.page_ids is not a.page_offsets:
+            raise ValueError("page_ids and page_offsets must be given together, got only one")
     mask = Mask(a.causal, a.max_attn_len, a.min_full_attn_seq_len, a.global_prefix_len, a.target_group_size)
     deterministic = torch._C._get_deterministic_algorithms() if a.deterministic is None else a.deterministic
     return a, Call(
@@ -197,6 +205,13 @@ def _forward(*args: Any) -> Tensor:
     return _dispatch.forward(call, a.kernel)
 
 
+def _checked_backward_call(args: tuple[Any, ...]) -> tuple[Arguments, Call]:
+    a, call = _checked_call(args)
+    if call.batch.pages is not None:
+        raise RuntimeError("a call with a page_table has no backward: train on contiguous k and v")
+    return a, call
+
+
 def _wanted_biases(a: Arguments, bias_grads: Sequence[bool]) -> list[Tensor | None]:
     return [getattr(a, name) if wanted else None for name, wanted in zip(_BIASES, bias_grads, strict=True)]
 
@@ -223,7 +238,7 @@ def _new_qkv_grads(a: Arguments) -> list[Tensor]:
 
 
 def _backward(dout: Tensor, bias_grads: Sequence[bool], *args: Any) -> tuple[Tensor, ...]:
-    a, call = _checked_call(args)
+    a, call = _checked_backward_call(args)
     qkv_grads = _new_qkv_grads(a)
     return *qkv_grads, *_run_backward(a, call, dout, bias_grads, qkv_grads)
 
@@ -231,7 +246,7 @@ def _backward(dout: Tensor, bias_grads: Sequence[bool], *args: Any) -> tuple[Ten
 def _backward_into(
     buffer: Tensor, columns: Sequence[int], dout: Tensor, bias_grads: Sequence[bool], *args: Any
 ) -> tuple[Tensor, ...]:
-    a, call = _checked_call(args)
+    a, call = _checked_backward_call(args)
     _checks.check_grad_buffer(buffer, columns, call)
     row_stride, start = buffer.stride(0), buffer.storage_offset()
     slices = [
@@ -266,7 +281,7 @@ def _fake_forward(*args: Any) -> Tensor:
     # Comparing traced sizes would add guards, or fail on data-dependent ones. The real call compares them.
     if not isinstance(a.q, FakeTensor):
         _checks.check_sizes(call, is_delta)
-    return a.q.new_empty(a.q.shape[0], a.q.shape[1], a.v.shape[2])
+    return a.q.new_empty(a.q.shape[0], a.q.shape[1], a.v.shape[-1])
 
 
 def _fake_bias_grads(a: Arguments, bias_grads: Sequence[bool]) -> tuple[Tensor, ...]:
@@ -406,9 +421,11 @@ def _autograd(keyset: DispatchKeySet, *args: Any) -> Tensor:
 
 def _autocast(device_type: str, keyset: DispatchKeySet, *given: Any) -> Tensor:
     """Casts q, k and v. Scales and biases keep their precision, as every backend applies them in fp32."""
-    dtype = torch.get_autocast_dtype(device_type)
+    # Casting a paged cache would copy all of it, so there the queries take its dtype.
+    is_paged = len(given) > _PAGES_START
+    dtype = given[_INDEX["k"]].dtype if is_paged else torch.get_autocast_dtype(device_type)
     args = list(given)
-    for index in range(_INDEX["q"], _INDEX["v"] + 1):
+    for index in range(_INDEX["q"], _INDEX["q" if is_paged else "v"] + 1):
         tensor = args[index]
         if tensor.dtype is not dtype and tensor.dtype is not torch.float64 and tensor.is_floating_point():
             args[index] = tensor.to(dtype)

@@ -12,8 +12,8 @@ from hstu_ops import __main__ as demo
 
 PACKAGE = Path(hstu_ops.__file__).parent
 # Each imports only from those before it.
-LAYERS = ["_call", "_checks", "_reference", "_backends", "_dispatch", "_ops", "_flops", "_functional", "modules"]
-LAYERS += ["__init__", "__main__"]
+LAYERS = ["_call", "_checks", "_reference", "_backends", "_dispatch", "_ops", "_flops", "_page_table"]
+LAYERS += ["_functional", "modules", "compat", "__init__", "__main__"]
 
 
 def layer_of(parts):

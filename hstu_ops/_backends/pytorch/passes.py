@@ -32,9 +32,23 @@ def _compute_dtype(call: Call) -> torch.dtype:
 
 def _gather(call: Call, source: Tensor, rows: Tensor) -> Tensor:
     """[tiles, kv_heads, slots, dim]. The query heads of a group follow each other as more slots."""
-    picked = source.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
-    picked = picked.to(_compute_dtype(call), memory_format=torch.contiguous_format)
-    return picked.reshape(len(rows), call.k.shape[1], -1, source.shape[2])
+    return _by_kv_head(call, source.index_select(0, rows.flatten()).unflatten(0, rows.shape))
+
+
+def _by_kv_head(call: Call, picked: Tensor) -> Tensor:
+    by_head = picked.transpose(1, 2).to(_compute_dtype(call), memory_format=torch.contiguous_format)
+    return by_head.reshape(len(picked), call.k.shape[-2], -1, picked.shape[3])
+
+
+def _gather_keys(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    """The tiles' k and v, as `_gather` lays them out."""
+    pages = call.batch.pages
+    if pages is None:
+        return _gather(call, call.k, tiles.key_rows), _gather(call, call.v, tiles.key_rows)
+    page_size = call.k.shape[1]
+    page = pages.page_ids[pages.page_offsets[tiles.sequence, None] + tiles.key_positions // page_size]
+    slot = tiles.key_positions % page_size
+    return _by_kv_head(call, call.k[page, slot]), _by_kv_head(call, call.v[page, slot])
 
 
 def _scatter_add(total: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -60,7 +74,7 @@ def _zero_hidden(call: Call, pairs: Tensor, visible_bits: Tensor) -> Tensor:
 
 def _score(call: Call, tiles: Tiles) -> _Scored:
     q = _gather(call, call.q, tiles.query_rows).mul_(call.alpha)
-    k, v = _gather(call, call.k, tiles.key_rows), _gather(call, call.v, tiles.key_rows)
+    k, v = _gather_keys(call, tiles)
     scores = q @ k.mT
     by_head, hidden, indices, score = _by_head(call, scores), tiles.hidden, {}, call.score
     if score is not None:
@@ -90,7 +104,7 @@ def _scale_rows(call: Call, tiles: Tiles, values: Tensor) -> Tensor:
 
 
 def forward(call: Call) -> Tensor:
-    shape = (*call.q.shape[:2], call.v.shape[2])
+    shape = (*call.q.shape[:2], call.v.shape[-1])
     if malformed_values(call) is not None:
         return call.q.new_full(shape, torch.nan)
     out = call.q.new_zeros(shape, dtype=_compute_dtype(call))

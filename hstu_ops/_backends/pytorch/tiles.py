@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
     query_positions: Tensor  # [tiles, queries], counted inside the sequence
     key_positions: Tensor  # [tiles, keys]
     query_rows: Tensor  # [tiles, queries], rows of q
-    key_rows: Tensor  # [tiles, keys], rows of k and v
+    key_rows: Tensor  # [tiles, keys], as seq_offsets counts them: rows of k and v, unless those are paged
     hidden: Tensor  # [tiles, 1, queries, keys]
 
 
@@ -117,7 +117,7 @@ def _tiles_of_shape(call: Call, sequences: _Sequences, query_side: int, key_side
     tile_count = int(run_ends[-1])
 
     _, heads, qk_dim = call.q.shape
-    tile_elements = heads * (query_side * key_side + (query_side + key_side) * (qk_dim + call.v.shape[2]) // 2)
+    tile_elements = heads * (query_side * key_side + (query_side + key_side) * (qk_dim + call.v.shape[-1]) // 2)
     step = max((_STEP_ELEMENTS_CPU if call.q.is_cpu else _STEP_ELEMENTS_GPU) // tile_elements, 1)
     key_slots = torch.arange(key_side, device=device)
     # Spare slots see nothing. Comparisons are faster in 32 bits.
