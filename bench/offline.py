@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 
 from hstu_ops._backends.common import target as target_module
 from hstu_ops._backends.common.launcher import Launcher, Options
@@ -63,7 +64,7 @@ def usage_of(kernel: Any) -> Usage:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ptx")
         source.write_text(kernel.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source, "-o", source.with_suffix(".o")]
+        command = [nvidia.get_ptxas(90).path, "-v", "--gpu-name=sm_90a", source, "-o", source.with_suffix(".o")]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     registers, spilled = (re.findall(rf"(\d+) {unit}", report)[0] for unit in ("registers", "bytes spill stores"))
     return Usage(int(registers), int(spilled), "instructions are serialized" in report)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._call import MAX_ROWS, SCHEDULE_FIELDS, SCHEDULE_TILE, Batch, Call, schedule_shape
 from .launcher import Options, launcher
+from .paging import Paging, has_stray_ids, lacks_pages
 
 TILE = tl.constexpr(SCHEDULE_TILE)
 COUNTER_FIELD = tl.constexpr(1)
@@ -154,11 +155,16 @@ def _schedule_kernel(
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
     context_lens: tl.tensor,
+    page_ids: tl.tensor,
+    page_offsets: tl.tensor,
     batch: tl.int32,
     query_rows: tl.int32,
     key_rows: tl.int32,
     shared_context: tl.int32,
     longest: tl.int32,
+    id_count: tl.int32,
+    page_count: tl.int32,
+    page_size: tl.int32,
 ) -> None:
     """Every program scans the whole batch, to validate it and to find where the entries of its own share go."""
     sizes = (batch, query_rows, key_rows, shared_context, longest)
@@ -176,8 +182,12 @@ def _schedule_kernel(
         urgency = _urgency(length, key_rows)[:, None]
         ahead += tl.where((urgency > classes) | ((urgency == classes) & (b < mine)[:, None]), tiles[:, None], 0)
         counts += tiles
+        if page_ids is not None:
+            bad |= lacks_pages(Paging(page_ids, page_offsets), b, (b >= 0) & (b < batch), length, page_size)
         faults |= bad.to(tl.int32)
     malformed = tl.max(faults) > 0
+    if page_ids is not None:
+        malformed |= has_stray_ids(Paging(page_ids, page_offsets), batch, id_count, page_count)
 
     if tl.program_id(0) == 0:
         tl.store(table, tl.where(malformed, tl.cdiv(query_rows, TILE), tl.sum(counts)))
@@ -203,21 +213,41 @@ def _schedule_kernel(
         _write_entries(table, slot, own_tiles, (start, rows, history, context, query_start, count, sequence))
 
 
-def build(batch: Batch, query_rows: int, key_rows: int, longest: int = MAX_ROWS) -> Tensor:
-    """Build the table without a sync. A sequence of more than `longest` rows counts as malformed."""
+def build(
+    batch: Batch, query_rows: int, key_rows: int, longest: int = MAX_ROWS, cache: tuple[int, ...] = (0, 1)
+) -> Tensor:
+    """Build the table without a sync.
+
+    A sequence of more than `longest` rows counts as malformed. `cache` is a paged cache's pages and page size.
+    """
     offsets = batch.seq_offsets
     sequences = offsets.shape[0] - 1
     table = offsets.new_empty(schedule_shape(query_rows, sequences), dtype=torch.int32)
+    page_ids, page_offsets = batch.pages or (None, None)
+    id_count = 0 if page_ids is None else min(page_ids.shape[0], MAX_ROWS)
     _schedule_kernel(
         offsets.get_device(),
         min((sequences + 1) // 32 + 1, _MOST_PROGRAMS),
-        (table, offsets, batch.delta_offsets, batch.num_targets, batch.context_lens),
-        (sequences, query_rows, key_rows, batch.contextual_seq_len, longest),
+        (table, offsets, batch.delta_offsets, batch.num_targets, batch.context_lens, page_ids, page_offsets),
+        (sequences, query_rows, key_rows, batch.contextual_seq_len, longest, id_count, *cache),
         (),
         _OPTIONS,
     )
     return table
 
 
-def table_for(call: Call) -> Tensor:
-    return build(call.batch, call.q.shape[0], call.k.shape[0]) if call.schedule is None else call.schedule
+def table_for(call: Call, longest: int = MAX_ROWS) -> Tensor:
+    if call.schedule is not None and longest == MAX_ROWS:
+        return call.schedule
+    batch, query_rows = call.batch, call.q.shape[0]
+    if batch.pages is None:
+        return build(batch, query_rows, call.k.shape[0], longest)
+    return build(batch, query_rows, key_rows_of(call), longest, call.k.shape[:2])
+
+
+def key_rows_of(call: Call) -> int:
+    """Where seq_offsets must end, at the latest."""
+    if call.batch.pages is None:
+        return call.k.shape[0]
+    times = None if call.score is None else call.score.key_times
+    return min(call.batch.pages.page_ids.shape[0] * call.k.shape[1], MAX_ROWS if times is None else times.shape[0])

@@ -2,10 +2,11 @@
 
 from ..common.launcher import launcher
 from ..common.mask import Rule
+from ..common.paging import Paging
 from ..common.scale import Scale
 from .compat import fence_async_shared, gl, gluon
 from .mailbox import make_mailbox, receive
-from .plan import TRANSFER_REGISTERS, WORKER_ROWS, Job, run_passes
+from .plan import WORKER_ROWS, Job, run_passes
 from .ring import Ring, make_barriers, make_ring
 from .transfer import loader, store_pass
 from .worker import compute_pass
@@ -54,6 +55,8 @@ def attention_kernel(
     table: gl.tensor,
     counter: gl.tensor,
     scales: gl.tensor,
+    page_ids: gl.tensor,
+    page_offsets: gl.tensor,
     q: gl.base_value,
     k: gl.base_value,
     v: gl.base_value,
@@ -67,6 +70,7 @@ def attention_kernel(
     prefix: gl.int32,
     group: gl.int32,
     heads: gl.int32,
+    page_stride: gl.int32,
     half_alpha: gl.float32,
     constant_scale: gl.float32,
     S: gl.constexpr,
@@ -74,10 +78,11 @@ def attention_kernel(
     rule = Rule(causal, window, full_rows, prefix, group)
     # A tuple that goes to other warps cannot hold None.
     scale = Scale(table if scales is None else scales, constant_scale)
+    paging = Paging(page_ids, page_offsets) if S.page else Paging(table, table)
     if S.backward:
-        job = Job((q, k, v, out_or_dout), (dq, dk, dv), rule, scale, half_alpha)
+        job = Job((q, k, v, out_or_dout), (dq, dk, dv), rule, scale, half_alpha, paging, page_stride)
     else:
-        job = Job((q, k, v), (out_or_dout,), rule, scale, half_alpha)
+        job = Job((q, k, v), (out_or_dout,), rule, scale, half_alpha, paging, page_stride)
 
     stream = _tile_ring(q.dtype, S.stream_slots, S.step, S.width, 2)
     held0 = _tile_ring(q.dtype, S.held_slots, WORKER_ROWS, S.width, 1)
@@ -95,5 +100,5 @@ def attention_kernel(
             (_storer, ((held1, finished1), mailbox, job, gl.constexpr(1), S)),
         ],
         [4, 1, 1, 1],
-        [S.worker_registers, TRANSFER_REGISTERS, TRANSFER_REGISTERS, TRANSFER_REGISTERS],
+        [S.worker_registers, S.transfer_registers, S.transfer_registers, S.transfer_registers],
     )

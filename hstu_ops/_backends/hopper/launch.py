@@ -1,17 +1,19 @@
 """Turn a call into a launch of the Hopper kernel."""
 
+import math
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._call import SCHEDULE_FIELDS, Call, Grads
+from ..._call import MAX_ROWS, SCHEDULE_FIELDS, Call, Grads
 from ..common.descriptor import describe, is_describable
 from ..common.launcher import Options
 from ..common.mask import mask_kind, mask_scalars
 from ..common.scale import scale_arguments
 from ..common.schedule import table_for
+from ..common.split import key_splits
 from ..common.target import target_of
 from . import tuning
 from .compat import TensorDescriptor, gl
@@ -19,6 +21,7 @@ from .kernel import attention_kernel
 from .plan import WORKER_ROWS, Settings
 
 _LAYOUT = gl.NVMMASharedLayout(128, 16, rank=5)
+_SWIZZLE_COLUMNS = 64
 _settings = cache(Settings)
 
 
@@ -29,28 +32,35 @@ def refusal(call: Call, backward: bool) -> str | None:
         return f"they need an sm_90 GPU (H100, H200) outside Triton's interpreter, and the tensors are on {q.device}"
     if q.dtype not in (torch.bfloat16, torch.float16):
         return f"they take bf16 and fp16, not {q.dtype}"
-    qk_dim, v_dim = q.shape[2], call.v.shape[2]
+    qk_dim, v_dim = q.shape[2], call.v.shape[-1]
     if (qk_dim | v_dim) % 8 or qk_dim > 256 or v_dim > 256:
         return f"the head dims are {qk_dim} and {v_dim}, and they take multiples of 8 up to 256"
     if backward and call.batch.delta_offsets is not None:
         return "they have no backward for delta queries"
     if call.score is not None:
         return "they take no bias, dense mask or dropout"
+    if call.batch.pages is not None and not _has_describable_pages(call.k, call.v):
+        return "they need a page size that is a multiple of 16, and pages of k and v that TMA can address alike"
     return None
 
 
 def is_faster(call: Call, backward: bool) -> bool:
-    """Whether to prefer this kernel. It pads both head dims to one width, and copies what TMA cannot address."""
+    """Whether to prefer this kernel.
+
+    It pads the head dims to one width, copies what TMA cannot address, and never splits keys.
+    """
     q, k, v = call.q, call.k, call.v
     width = _width(call)
-    if 2 * q.shape[2] <= width or 2 * v.shape[2] <= width:
+    if 2 * q.shape[2] <= width or 2 * v.shape[-1] <= width:
         return False
-    return is_describable(q) and is_describable(k) and is_describable(v)
+    if key_splits(call) > 2:
+        return False
+    return is_describable(q) and (call.batch.pages is not None or (is_describable(k) and is_describable(v)))
 
 
 def forward(call: Call) -> Tensor:
     q = call.q
-    out = q.new_empty((q.shape[0], q.shape[1], call.v.shape[2]))
+    out = q.new_empty((q.shape[0], q.shape[1], call.v.shape[-1]))
     _launch(call, False, out, ())
     return out
 
@@ -65,7 +75,11 @@ def backward(call: Call, dout: Tensor, grads: Grads) -> None:
 
 
 def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Tensor, ...]) -> None:
-    q, k, v = _describable(call.q), _describable(call.k), _describable(call.v)
+    q, k, v, pages = _describable(call.q), call.k, call.v, call.batch.pages
+    if pages is None:
+        k, v, page, page_stride = _describable(k), _describable(v), 0, 0
+    else:
+        k, v, page, page_stride = k[0], v[0], k.shape[1], k.stride(0) // k.stride(1)
     target = target_of(q.device)
     assert target is not None
     table = table_for(call)
@@ -74,12 +88,13 @@ def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Te
     scales, constant_scale, scale_kind = scale_arguments(call)
     width = _width(call)
     config = tuning.config_for(backward, width, call.max_seq_len)
-    settings = _settings(backward, q.shape[1] // k.shape[1], mask_kind(call), scale_kind, width, *config)
+    settings = _settings(backward, q.shape[1] // k.shape[1], mask_kind(call), scale_kind, width, page, *config)
+    streamed = (math.gcd(page, config.step), _SWIZZLE_COLUMNS) if page else (config.step, width)
     rows = WORKER_ROWS.value
     descriptors = (
         _describe(q, rows, width),
-        _describe(k, config.step, width),
-        _describe(v, config.step, width),
+        _describe(k, *streamed),
+        _describe(v, *streamed),
         _describe(out_or_dout, rows, width),
         *([_describe(x, rows, width) for x in gradients] if backward else (None, None, None)),
     )
@@ -87,15 +102,23 @@ def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Te
     attention_kernel(
         q.get_device(),
         min(target.processors * config.residents, (table.shape[0] - 1) * heads * (2 if backward else 1)),
-        (table, counter, scales, *descriptors),
-        (*mask_scalars(call), heads, call.alpha / 2, constant_scale),
+        (table, counter, scales, *(pages or (None, None)), *descriptors),
+        (*mask_scalars(call), heads, page_stride, call.alpha / 2, constant_scale),
         (settings,),
         Options(maxnreg=settings.launch_registers),
     )
 
 
 def _width(call: Call) -> int:
-    return max(64, 1 << (max(call.q.shape[2], call.v.shape[2]) - 1).bit_length())
+    return max(64, 1 << (max(call.q.shape[2], call.v.shape[-1]) - 1).bit_length())
+
+
+def _has_describable_pages(k: Tensor, v: Tensor) -> bool:
+    """A descriptor of the first page reaches the others if they begin whole rows after it."""
+    if k.shape[0] == 0 or k.shape[1] % 16 or not (is_describable(k[0]) and is_describable(v[0])):
+        return False
+    rows, rest = divmod(k.stride(0), k.stride(1))
+    return rest == 0 and v.stride(0) == rows * v.stride(1) and k.shape[0] * rows + k.shape[1] <= MAX_ROWS
 
 
 def _describable(x: Tensor) -> Tensor:

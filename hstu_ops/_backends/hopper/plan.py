@@ -17,13 +17,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..common.mask import Rule, Sight, sight_of
+from ..common.paging import Paging
 from ..common.scale import Scale
 from ..common.schedule import TILE, Tile, is_blank
 from ..common.walk import Walk, steps_of, walk_keys, walk_queries
 from .compat import gl, gluon
 
 WORKER_ROWS = gl.constexpr(64)
-TRANSFER_REGISTERS = gl.constexpr(24)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Settings:
     mask: int
     scale: int
     width: int
+    page: int  # rows in a page of k and v; 0 if they are not paged
     step: int  # streamed rows in a slot
     held_slots: int  # for each worker
     stream_slots: int
@@ -51,8 +52,12 @@ class Settings:
         return 512 // (3 * self.residents) // 8 * 8
 
     @property
+    def transfer_registers(self) -> int:
+        return 48 - 8 * self.residents if self.page else 24
+
+    @property
     def worker_registers(self) -> int:
-        return (3 * self.launch_registers - TRANSFER_REGISTERS.value) // 2 // 8 * 8
+        return (3 * self.launch_registers - self.transfer_registers) // 2 // 8 * 8
 
 
 class Job(NamedTuple):
@@ -63,6 +68,8 @@ class Job(NamedTuple):
     rule: Rule
     scale: Scale
     half_alpha: gl.tensor
+    paging: Paging
+    page_stride: gl.tensor  # in rows
 
 
 class Item(NamedTuple):

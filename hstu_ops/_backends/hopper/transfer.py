@@ -1,6 +1,7 @@
 """The warps that move tiles: one loader, which also takes the next work item, and a storer for each worker."""
 
 from ..common.descriptor import coordinates
+from ..common.paging import page_at, pages_of
 from ..common.schedule import Tile, count_items, read_item
 from ..common.walk import tile_at
 from .compat import gl, gluon, mbarrier, reinterpret, tma_load, tma_store, tma_store_wait
@@ -37,12 +38,18 @@ def _load_pass(pipes: gl.tuple, turns: gl.tuple, job: Job, work: Pass, SIDE: gl.
     turn0 = _load_held(held0, turn0, work, 0)
     turn1 = _load_held(held1, turn1, work, 1)
     walk, steps = streamed_walk(work, S)
+    tile = work.tile
+    if S.page:
+        pages = pages_of(job.paging, tile.sequence)
     for member in range(S.heads_per_key if S.holds_keys else 1):
         head = work.head * S.heads_per_key + member if S.holds_keys else work.head // S.heads_per_key
         for step in range(steps):
-            where = coordinates(work.tile.start, work.tile.length, head, tile_at(walk, step) * S.step)
-            _load(stream, turn, work.streamed[0], where)
-            _load(stream, turn + 1, work.streamed[1], where)
+            row = tile_at(walk, step) * S.step
+            for index in gl.static_range(2):
+                if S.page:
+                    _load_pages(stream, turn + index, work.streamed[index], pages, job, tile.length, head, row, S)
+                else:
+                    _load(stream, turn + index, work.streamed[index], coordinates(tile.start, tile.length, head, row))
             turn += 2
     return turn, turn0, turn1
 
@@ -64,6 +71,39 @@ def _load(ring: Ring, turn: gl.tensor, descriptor: gl.base_value, where: gl.tupl
     full = at_turn(ring.full, turn)
     mbarrier.expect(full, descriptor.block_type.nbytes)
     tma_load(descriptor, where, full, _as_block(slot, descriptor))
+
+
+@gluon.jit
+def _load_pages(
+    ring: Ring,
+    turn: gl.tensor,
+    descriptor: gl.base_value,
+    pages: gl.tensor,
+    job: Job,
+    length: gl.tensor,
+    head: gl.tensor,
+    row: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    """Fill a slot from pieces that each lie in one page. A slot is laid out in strips of the pieces' columns."""
+    ROWS: gl.constexpr = descriptor.block_type.shape[3]
+    COLUMNS: gl.constexpr = descriptor.block_type.shape[4]
+    DOWN: gl.constexpr = S.step // ROWS
+    ACROSS: gl.constexpr = S.width // COLUMNS
+    page_ids = ()
+    for down in gl.static_range(DOWN):
+        page_ids += (page_at(pages, row + down * ROWS, length, S.page).to(gl.int32),)
+    pieces = reinterpret(claim(ring, turn), descriptor.dtype, [ACROSS * DOWN, ROWS, COLUMNS], ring.slots.layout)
+    full = at_turn(ring.full, turn)
+    mbarrier.expect(full, ACROSS * DOWN * descriptor.block_type.nbytes)
+    for down in gl.static_range(DOWN):
+        first = row + down * ROWS
+        # Rows past the sequence's end read as zeros, whatever the page's last owner left there.
+        filled = gl.minimum(gl.maximum(length - first, 0), ROWS)
+        where = coordinates(page_ids[down] * job.page_stride + first % S.page, filled, head, 0)
+        for across in gl.static_range(ACROSS):
+            piece = _as_block(pieces.index(across * DOWN + down), descriptor)
+            tma_load(descriptor, where[:4] + (across * COLUMNS,), full, piece)  # noqa: RUF005
 
 
 @gluon.jit
