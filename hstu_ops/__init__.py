@@ -5,17 +5,31 @@ from hstu_ops._flops import register_flop_formulas as _register_flop_formulas
 from hstu_ops._functional import Kernel, RelativeBias, Schedule, build_schedule, delta_hstu_mha, hstu_mha
 from hstu_ops._page_table import PageTable
 from hstu_ops._reference import reference_hstu_mha
-from hstu_ops.modules import HSTUAttention, HSTUConfig, HSTULayer, HSTUStack, join_sequences, take_last, take_targets
+from hstu_ops.modules import (
+    CacheFullError,
+    CacheSnapshot,
+    HSTUAttention,
+    HSTUConfig,
+    HSTULayer,
+    HSTUStack,
+    PagedKVCache,
+    join_sequences,
+    take_last,
+    take_targets,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CacheFullError",
+    "CacheSnapshot",
     "HSTUAttention",
     "HSTUConfig",
     "HSTULayer",
     "HSTUStack",
     "Kernel",
     "PageTable",
+    "PagedKVCache",
     "RelativeBias",
     "Schedule",
     "build_schedule",

@@ -177,8 +177,11 @@ def check_batch_sizes(batch: Batch) -> int:
 
 def key_rows_of(call: Call) -> int:
     """The rows that `seq_offsets` may span."""
-    pages = call.batch.pages
-    return call.k.shape[0] if pages is None else pages.page_ids.shape[0] * call.k.shape[1]
+    pages, score = call.batch.pages, call.score
+    if pages is None:
+        return call.k.shape[0]
+    rows = min(pages.page_ids.shape[0] * call.k.shape[1], MAX_ROWS)
+    return rows if score is None or score.key_times is None else min(rows, score.key_times.shape[0])
 
 
 def _check_page_shapes(call: Call) -> None:
@@ -189,7 +192,6 @@ def _check_page_shapes(call: Call) -> None:
             raise ValueError(f"{name} must have shape {needed} to match {other}, got {list(tensor.shape)}")
     if page_size == 0:
         raise ValueError(f"k and v must have pages of at least 1 row, got {list(call.k.shape)}")
-    check_row_count("page_table", key_rows_of(call))
 
 
 def check_sizes(call: Call, is_delta: bool) -> None:
@@ -248,9 +250,8 @@ def _check_score_sizes(score: Score, sequences: int, heads: int, rows: int, key_
             f"relative_bias.time must have shape [{heads} or 1, buckets], with at least one bucket, "
             f"got {list(time.shape)}"
         )
-    if score.key_times is not None:
-        meaning = "len(page_ids) * page_size, laid out by seq_offsets" if is_paged else "one time per row of k"
-        _check_length("relative_bias.key_times", score.key_times, key_rows, meaning)
+    if score.key_times is not None and not is_paged:  # there its length bounds seq_offsets
+        _check_length("relative_bias.key_times", score.key_times, key_rows, "one time per row of k")
     if score.query_times is not None:
         _check_length("relative_bias.query_times", score.query_times, rows, "one time per query row")
     if score.dropout_seed is not None:
@@ -282,13 +283,14 @@ def _page_rules(pages: Pages, lengths: Tensor, page_count: int, page_size: int) 
     needed, given = (lengths + page_size - 1) // page_size, offsets.diff()
     yield needed > given, "page_table must hold the {} pages that {} rows need, got {}", (needed, lengths, given)
     strays_before = torch.nn.functional.pad(((page_ids < 0) | (page_ids >= page_count)).cumsum(0), (1, 0))
-    strays = strays_before[offsets[:-1] + needed] - strays_before[offsets[:-1]]
+    strays = strays_before[offsets].diff()
     yield strays > 0, f"page_table.page_ids must lie in [0, {page_count}), got {{}} outside it", (strays,)
 
 
 def _rules(call: Call) -> Iterator[_Rule]:
     seq_offsets, targets, _, context_lens, delta_offsets, pages = call.batch
-    yield _offset_rule("seq_offsets", seq_offsets, key_rows_of(call))
+    name = "seq_offsets" if pages is None else "seq_offsets, which the page_table and any key_times must cover,"
+    yield _offset_rule(name, seq_offsets, key_rows_of(call))
     lengths = seq_offsets.diff()
     if pages is not None:
         yield from _page_rules(pages, lengths, *call.k.shape[:2])

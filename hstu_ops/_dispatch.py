@@ -93,8 +93,7 @@ def _select(call: Call, kernel: str, backward: bool) -> Backend:
 
 
 def _has_work(call: Call) -> bool:
-    pages = call.batch.pages
-    has_keys = call.k.numel() > 0 and (pages is None or pages.page_ids.numel() > 0)
+    has_keys = call.k.numel() > 0 and (call.batch.pages is None or key_rows_of(call) > 0)
     return has_keys and call.q.numel() > 0 and call.batch.seq_offsets.numel() > 1
 
 

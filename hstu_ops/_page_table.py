@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 from hstu_ops import _checks
 
@@ -33,3 +34,8 @@ class PageTable(NamedTuple):
         lengths = torch.where((last < 0) | (last > page_size), -1, (pages - 1) * page_size + last)
         ends = lengths.masked_fill(pages == 0, 0).cumsum(0, dtype=pages.dtype)
         return torch.nn.functional.pad(ends, (1, 0))
+
+
+# torch.export saves and loads only those named tuples that it has been told of.
+_pytree._register_namedtuple(PageTable, serialized_type_name="hstu_ops.PageTable")
+torch.serialization.add_safe_globals([PageTable])

@@ -37,8 +37,7 @@ def paged(inputs, page_size, pages=None):
     table = PageTable(*map(inputs["seq_offsets"].new_tensor, (page_ids.tolist(), page_offsets, last_page_lens)))
     result = inputs | {"k": caches[0], "v": caches[1], "page_table": table, "seq_offsets": table.seq_offsets(page_size)}
     if "key_times" in inputs:
-        times = inputs["key_times"][offsets[0] : offsets[-1]]
-        result["key_times"] = torch.nn.functional.pad(times, (0, pages * page_size - len(times)))
+        result["key_times"] = inputs["key_times"][offsets[0] : offsets[-1]]
     return result
 
 

@@ -1,6 +1,7 @@
 """One HSTU layer: projection, attention, and a gated output added to the input."""
 
 import enum
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -91,7 +92,7 @@ class HSTULayer(nn.Module):
         return _run(self.attention, self.projection, self.output, self.recompute, x, sequences)
 
 
-def _compute_dtype(x: Tensor) -> torch.dtype:
+def compute_dtype(x: Tensor) -> torch.dtype:
     device_type = x.device.type
     if x.dtype != torch.float64 and device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
@@ -126,15 +127,13 @@ def _run_in_pytorch(
     return _steps.add_output(x, gated, weights)
 
 
-def _run(
-    attention: HSTUAttention,
-    projection: _NormAndMatrix,
-    output: _NormAndMatrix,
-    recompute: bool,
-    given: Any,
-    sequences: Sequences,
-) -> Any:
-    config, x = attention.config, values_of("x", given)
+def _norm_groups(config: HSTUConfig) -> int:
+    return config.num_heads if config.use_group_norm else 1
+
+
+def checked_rows(config: HSTUConfig, projection: _NormAndMatrix, given: Any) -> Tensor:
+    """The values of a layer's input."""
+    x = values_of("x", given)
     if x.dim() == 1 and x.shape[0] == 0:  # the values of JaggedTensor.empty()
         x = x.reshape(0, config.embedding_dim)
     if x.dim() != 2 or x.shape[1] != config.embedding_dim:
@@ -143,12 +142,45 @@ def _run(
         raise TypeError(f"x must hold embeddings, of a floating dtype, got {x.dtype}")
     if x.device != projection.weight.device:
         raise ValueError(f"x is on {x.device}, but the layer is on {projection.weight.device}")
+    return x
+
+
+def infer(layer: HSTULayer, x: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    """The layer around another attention of q, k and v, without dropout. Gradients must be off."""
+    config, groups = layer.config, _norm_groups(layer.config)
+    weights = _weights(config, layer.projection, layer.output, compute_dtype(x))
+    # The compiler cannot trace the row kernels, and fuses their PyTorch forms itself.
+    fused = not torch.compiler.is_compiling() and _runs_fused(layer.attention.kernel, x)
+    if fused:
+        from hstu_ops.modules import _row_launch
+
+        weights = Weights(*(weight.contiguous() for weight in weights))
+    normed = _row_launch.normalize(x, weights) if fused else _steps.normalize(x, weights)
+    attended = attend(*_steps.split_qkv(_steps.project_vqk(normed, weights), weights, config.num_heads)).flatten(1)
+    u = _steps.project_u(normed, weights)
+    if fused:
+        gated = _row_launch.gate(u, attended, weights, groups, _row_launch.Dropout(0.0, None))
+    else:
+        gated = _steps.gate(u, attended, weights, groups, 0.0)
+    return _steps.add_output(x, gated, weights)
+
+
+def _run(
+    attention: HSTUAttention,
+    projection: _NormAndMatrix,
+    output: _NormAndMatrix,
+    recompute: bool,
+    given: Any,
+    sequences: Sequences,
+) -> Any:
+    config = attention.config
+    x = checked_rows(config, projection, given)
     keywords = mha_keywords(
         config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
     )
     keywords["seq_offsets"] = offsets_for("x", given, sequences.seq_offsets)
-    weights = _weights(config, projection, output, _compute_dtype(x))
-    heads, groups = config.num_heads, config.num_heads if config.use_group_norm else 1
+    weights = _weights(config, projection, output, compute_dtype(x))
+    heads, groups = config.num_heads, _norm_groups(config)
     dropout_ratio = config.output_dropout_ratio if output.training else 0.0
 
     if _runs_fused(attention.kernel, x):

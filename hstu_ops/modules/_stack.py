@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from hstu_ops._functional import Schedule, build_schedule
-from hstu_ops.modules import _state
-from hstu_ops.modules._attention import Device, Rows
+from hstu_ops.modules import _serving, _state
+from hstu_ops.modules._attention import Device, Rows, Sequences
+from hstu_ops.modules._cache import PagedKVCache, Users
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
+from hstu_ops.modules._snapshot import CacheSnapshot
 
 
 class HSTUStack(nn.Module):
@@ -76,6 +78,59 @@ class HSTUStack(nn.Module):
                 schedule=batch[2],
             )
         return with_values(x, values)
+
+    def prefill(
+        self,
+        cache: PagedKVCache,
+        users: Users,
+        x: Rows,
+        *,
+        seq_offsets: Tensor | None = None,
+        timestamps: Jagged | Tensor | None = None,
+        query_timestamps: Jagged | Tensor | None = None,
+        context_lens: Tensor | None = None,
+    ) -> Rows:
+        """Cache the histories of new users, one for each sequence of x, and return what `forward` does.
+
+        This, `append` and `score_candidates` run without gradients and without dropout. If one raises, the cache
+        holds what it did before. The other arguments are those of `forward`.
+        """
+        new = Sequences(seq_offsets, None, timestamps, query_timestamps, context_lens, None)
+        return _serving.extend(self, cache, users, x, new, is_prefill=True)
+
+    def append(
+        self,
+        cache: PagedKVCache,
+        users: Users,
+        x: Rows,
+        *,
+        seq_offsets: Tensor | None = None,
+        timestamps: Jagged | Tensor | None = None,
+        query_timestamps: Jagged | Tensor | None = None,
+    ) -> Rows:
+        """Add rows to cached histories, and return those rows of `forward` over the whole histories.
+
+        Raises ValueError where the rows already cached would change: in a stack of several layers, with context rows
+        or with `min_full_attn_seq_len` and a window.
+        """
+        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
+        return _serving.extend(self, cache, users, x, new, is_prefill=False)
+
+    def score_candidates(
+        self,
+        snapshot: CacheSnapshot,
+        x: Rows,
+        *,
+        seq_offsets: Tensor | None = None,
+        timestamps: Jagged | Tensor | None = None,
+        query_timestamps: Jagged | Tensor | None = None,
+    ) -> Rows:
+        """Return what `forward` gives for x as the targets after the histories in `cache.snapshot(users)`.
+
+        It only reads the cache, and never syncs, so it can be captured, compiled and exported.
+        """
+        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
+        return _serving.score(self, snapshot, x, new)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         _state.rename_stu_keys(state_dict, prefix, self.config)
