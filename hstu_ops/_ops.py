@@ -55,7 +55,7 @@ class Arguments(NamedTuple):
     schedule: Tensor | None = None
     max_attn_len: int = 0
     contextual_seq_len: int = 0
-    kernel: str = "auto"
+    backend: str = "auto"  # what callers name `kernel`: Inductor fails on an op with an argument of that name
     causal: bool = True
     enable_tma: bool | None = None
     deterministic: bool | None = None
@@ -81,7 +81,7 @@ class Arguments(NamedTuple):
 
 _SCHEMA = (
     "SymInt max_seq_len, float alpha, Tensor q, Tensor k, Tensor v, Tensor seq_offsets, Tensor? num_targets=None, "
-    'Tensor? schedule=None, SymInt max_attn_len=0, SymInt contextual_seq_len=0, str kernel="auto", bool causal=True, '
+    'Tensor? schedule=None, SymInt max_attn_len=0, SymInt contextual_seq_len=0, str backend="auto", bool causal=True, '
     "bool? enable_tma=None, bool? deterministic=None, bool validate=False, bool is_delta=False, "
     "Tensor? delta_offsets=None, Tensor? attn_scale=None, SymInt min_full_attn_seq_len=0, SymInt global_prefix_len=0, "
     "SymInt target_group_size=1, Tensor? context_lens=None, Tensor? position_bias=None, Tensor? time_bias=None, "
@@ -202,7 +202,7 @@ def _forward(*args: Any) -> Tensor:
     a, call = _checked_call(args)
     if a.validate or a.q.is_cpu or _environment.get(_VALIDATE_KEY) not in _VALIDATE_OFF:
         _checks.check_values(call)
-    return _dispatch.forward(call, a.kernel)
+    return _dispatch.forward(call, a.backend)
 
 
 def _checked_backward_call(args: tuple[Any, ...]) -> tuple[Arguments, Call]:
@@ -226,7 +226,7 @@ def _run_backward(
     dtype = torch.promote_types(q.dtype, torch.float32)
     sums = [None if bias is None else q.new_zeros(bias.shape, dtype=dtype) for bias in biases]
     dq, dk, dv = qkv_grads
-    _dispatch.backward(call, a.kernel, dout, Grads(dq, dk, dv, *sums))
+    _dispatch.backward(call, a.backend, dout, Grads(dq, dk, dv, *sums))
     return tuple(
         q.new_empty(0) if total is None or bias is None else total.to(bias.dtype)
         for total, bias in zip(sums, biases, strict=True)
