@@ -1,0 +1,215 @@
+"""Time delta_hstu_mha under CUDA graphs, on contiguous and paged keys, beside generative-recommenders' Triton."""
+
+import argparse
+import functools
+import importlib
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.check import TOLERANCE
+from bench.timing import time_calls
+from hstu_ops import PageTable, delta_hstu_mha, record_backends
+
+HEADS, DIM, DTYPE = 4, 128, torch.bfloat16
+_COPY_BYTES = 1 << 30
+
+Call = Callable[[], Tensor]
+
+
+class Case(NamedTuple):
+    """Each user has `history` rows, then `new` ones: candidates, or more history."""
+
+    users: int
+    history: int
+    new: int
+    are_candidates: bool
+
+    @property
+    def length(self) -> int:
+        return self.history + self.new
+
+    @property
+    def flops(self) -> int:
+        """Of the visible pairs alone."""
+        among_new = self.new if self.are_candidates else self.new * (self.new + 1) // 2
+        return 4 * DIM * HEADS * self.users * (self.new * self.history + among_new)
+
+    @property
+    def bytes(self) -> int:
+        """k, v, the queries and the output, once each."""
+        return 2 * self.users * (self.length + self.new) * HEADS * DIM * DTYPE.itemsize
+
+
+CASES = {
+    "candidates": Case(16, 8192, 2048, True),
+    "one-user": Case(1, 16384, 16, False),
+    "one-row": Case(256, 4096, 1, False),
+}
+
+
+def make_arguments(case: Case, device: torch.device) -> dict[str, Any]:
+    """Those that our function and Meta's share."""
+    torch.manual_seed(0)
+    rows = {"delta_q": case.new, "k": case.length, "v": case.length}
+    values = {name: torch.randn(case.users * n, HEADS, DIM, dtype=DTYPE, device=device) for name, n in rows.items()}
+    targets = torch.full((case.users,), case.new, dtype=torch.int32, device=device)
+    return values | {
+        "max_seq_len": case.length,
+        "alpha": DIM**-0.5,
+        "seq_offsets": torch.arange(case.users + 1, dtype=torch.int32, device=device) * case.length,
+        "num_targets": targets if case.are_candidates else None,
+    }
+
+
+def paged(case: Case, arguments: dict[str, Any], page_size: int) -> dict[str, Any]:
+    """The same keys on shuffled pages of a `[pages, 2, page_size, heads, dim]` cache."""
+    device, pages = arguments["k"].device, math.ceil(case.length / page_size)
+    page_ids = torch.randperm(case.users * pages, dtype=torch.int32, device=device)
+    k, v = arguments["k"].new_zeros(len(page_ids), 2, page_size, HEADS, DIM).unbind(1)
+    row = torch.arange(case.length, device=device)
+    places = page_ids.view(case.users, pages)[:, row // page_size], row % page_size
+    k[places], v[places] = (arguments[name].unflatten(0, (case.users, -1)) for name in "kv")
+    page_offsets = torch.arange(case.users + 1, dtype=torch.int32, device=device) * pages
+    table = PageTable(page_ids, page_offsets, torch.full_like(page_offsets[1:], (case.length - 1) % page_size + 1))
+    return arguments | {"k": k, "v": v, "page_table": table, "seq_offsets": table.seq_offsets(page_size)}
+
+
+def exact_rows(case: Case, arguments: dict[str, Any], user: int) -> Tensor:
+    """One user's result in fp64, straight from the formula."""
+    q, k, v = (arguments[name].unflatten(0, (case.users, -1))[user].double() for name in ("delta_q", "k", "v"))
+    key = torch.arange(case.length, device=q.device)
+    query = key[case.history :, None]
+    visible = (key < case.history) | (key == query) if case.are_candidates else key <= query
+    weights = torch.nn.functional.silu(arguments["alpha"] * torch.einsum("ihd,jhd->hij", q, k)) * visible
+    return torch.einsum("hij,jhd->ihd", weights, v) / arguments["max_seq_len"]
+
+
+def relative_error(case: Case, out: Tensor, exact: dict[int, Tensor]) -> float:
+    if not out.isfinite().all():
+        return math.inf
+    by_user = out.unflatten(0, (case.users, -1))
+    return max(float((by_user[user] - right).norm() / right.norm()) for user, right in exact.items())
+
+
+def meta_calls(arguments: dict[str, Any], loads: list[str]) -> dict[str, Call]:
+    try:
+        attention = importlib.import_module("generative_recommenders.ops.hstu_attention")
+        common = importlib.import_module("generative_recommenders.common")
+    except (ImportError, OSError) as error:
+        print(f"Meta's kernel is left out: {error}")
+        return {}
+    common.set_use_runtime_max_seq_len(True)  # or one tuned config would serve every length
+    call = functools.partial(attention.delta_hstu_mha, **arguments, kernel=common.HammerKernel.TRITON)
+    return {f"meta-{load}": functools.partial(call, enable_tma=load == "tma") for load in loads}
+
+
+def captured(call: Call) -> Call:
+    """A replay of the call's CUDA graph. The call must have run once, to compile its kernels."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call()
+    out.fill_(math.nan)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return out
+
+    return replay
+
+
+def copy_bandwidth(device: torch.device, repeats: int) -> float:
+    """Bytes read plus bytes written, per second, by a copy within the device."""
+    source, copy = torch.zeros(2, _COPY_BYTES if device.type == "cuda" else 1 << 20, dtype=torch.int8, device=device)
+    return 2e3 * len(source) / time_calls({"copy": lambda: copy.copy_(source)}, device, repeats=repeats)["copy"]
+
+
+def measure(name: str, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """One row for each contender. A wrong one is not timed."""
+    case, device = CASES[name], torch.device(args.device)
+    arguments = make_arguments(case, device)
+    exact = {user: exact_rows(case, arguments, user) for user in {0, case.users - 1}}
+    layouts = {"contiguous": arguments} | {f"paged-{size}": paged(case, arguments, size) for size in args.page_sizes}
+    calls: dict[str, Call] = {
+        f"{kernel}/{layout}": functools.partial(delta_hstu_mha, **given, kernel=kernel)
+        for kernel in args.kernels
+        for layout, given in layouts.items()
+    }
+    if args.meta and device.type == "cuda":
+        calls |= meta_calls(arguments, args.meta)
+    rows, right = {}, {}
+    for contender, call in calls.items():
+        with record_backends() as served:
+            call()
+        timed = captured(call) if device.type == "cuda" else call
+        error = relative_error(case, timed(), exact)
+        rows[contender] = {"case": name, "contender": contender, "backend": served[0][1] if served else "-"}
+        rows[contender] |= {"error": error, "ms": None}
+        if error < TOLERANCE:
+            right[contender] = timed
+    for contender, ms in time_calls(right, device, repeats=args.repeats).items():
+        rows[contender]["ms"] = ms
+    return list(rows.values())
+
+
+def format_table(rows: list[dict[str, Any]], bandwidth: float) -> str:
+    """The speed-up is over Meta's fastest, and the last time is over the same kernel's on contiguous keys."""
+    lines = [
+        f"{'case':12}{'contender':20}{'backend':9}{'us':>10}{'TFLOP/s':>9}{'of copy':>9}{'speed-up':>10}"
+        f"{'/contiguous':>13}{'error':>8}"
+    ]
+    for row in rows:
+        start, case, ms = f"{row['case']:12}{row['contender']:20}{row['backend']:9}", CASES[row["case"]], row["ms"]
+        if ms is None:
+            lines.append(f"{start}WRONG RESULTS, with an error of {row['error']:.3g}")
+            continue
+        times = {other["contender"]: other["ms"] for other in rows if other["case"] == row["case"] and other["ms"]}
+        rivals = [time for contender, time in times.items() if contender.startswith("meta")]
+        contiguous = times.get(f"{row['contender'].partition('/')[0]}/contiguous")
+        lines.append(
+            f"{start}{1e3 * ms:10.1f}{case.flops / ms / 1e9:9.1f}{1e3 * case.bytes / ms / bandwidth:9.0%}"
+            f"{f'{min(rivals) / ms:.2f}x' if rivals else '-':>10}{f'{ms / contiguous:.2f}' if contiguous else '-':>13}"
+            f"{row['error']:8.4f}"
+        )
+    return "\n".join(lines)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    kernels, loads = ["auto", "hopper", "triton"], ["pointers", "tma"]
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="what to time")
+    parser.add_argument("--kernels", nargs="+", choices=kernels, default=["auto"], help="which of ours")
+    parser.add_argument("--page-sizes", nargs="*", type=int, default=[64, 32], help="beside contiguous keys")
+    parser.add_argument("--meta", nargs="*", choices=loads, default=loads, help="Meta's loads; none leaves it out")
+    parser.add_argument("--repeats", type=int, default=25, help="timings to take the median of")
+    parser.add_argument("--device", default="cuda", help="where to run; a CPU runs the PyTorch path, with no graph")
+    parser.add_argument("--json", type=Path, help="also write the rows here")
+    args = parser.parse_args(argv)
+    if min([args.repeats, *args.page_sizes]) < 1:
+        parser.error("--repeats and --page-sizes must be at least 1")
+    device = torch.device(args.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU; --device cpu times the PyTorch path")
+
+    rows: list[dict[str, Any]] = []
+    machine = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, torch {torch.__version__}"
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        bandwidth = copy_bandwidth(device, args.repeats)
+        print(f"{machine}; a copy moves {bandwidth / 1e9:.0f} GB/s", flush=True)
+        for name in args.cases:
+            rows += (case_rows := measure(name, args))
+            print(format_table(case_rows, bandwidth), flush=True)
+            if args.json:
+                results = {"machine": machine, "copy_bytes_per_second": bandwidth, "rows": rows}
+                args.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
+    if any(row["ms"] is None and not row["contender"].startswith("meta") for row in rows):
+        parser.exit(1, "error: our results are wrong\n")
+
+
+if __name__ == "__main__":
+    main()
