@@ -1,0 +1,143 @@
+"""`hstu_attn_varlen_func`: checks the arguments of FBGEMM's function, and picks a route for them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hstu_ops import _checks
+from hstu_ops.compat import _contiguous, _paged
+from hstu_ops.compat._inputs import Cache, Inputs, check_cache, check_inputs, check_values, may_read_values
+from hstu_ops.compat._mask import Settings, window_sides
+
+
+def hstu_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int,
+    num_contexts: Tensor | None,
+    num_targets: Tensor | None,
+    target_group_size: int = 1,
+    window_size: tuple[int, int] = (-1, -1),
+    alpha: float = 1.0,
+    rab: Tensor | None = None,
+    has_drab: bool = False,
+    kv_cache: Tensor | None = None,
+    page_offsets: Tensor | None = None,
+    page_ids: Tensor | None = None,
+    last_page_lens: Tensor | None = None,
+    func: Tensor | None = None,
+    quant_mode: int | None = -1,
+) -> Tensor:
+    """HSTU attention with the arguments of FBGEMM's function. A sequence's queries are its last positions:
+
+        out[i] = sum over visible j of silu(alpha * (q[i] . k[j] + rab[i, j])) * v[j] / scaling_seqlen
+
+    Args:
+        q: `[query rows, heads, dim]`.
+        k: `[key rows, heads, dim]`. With `kv_cache` it has q's rows, and only the targets' count.
+        v: Like k.
+        cu_seqlens_q: `[batch + 1]`, the offsets of the sequences in q.
+        cu_seqlens_k: `[batch + 1]`, those in k and v. With `kv_cache`, the running sum of cached rows and targets.
+        seqused_q: `[batch]`, how many of each sequence's first queries count. The others get zeros.
+        seqused_k: `[batch]`, how many of each sequence's first keys count.
+        max_seqlen_q: The most queries in a sequence.
+        max_seqlen_k: The most keys in a sequence.
+        scaling_seqlen: The divisor; -1 for `max_seqlen_q`.
+        num_contexts: `[batch]`, the first rows, which see the whole history. Needs the causal mask.
+        num_targets: `[batch]`, the last rows, which see the history and their own group. Needs the causal mask.
+        target_group_size: Targets form groups of this size, and see the earlier members of their own.
+        window_size: How far a row sees to its left and right; -1 for no limit. `(-1, 0)` is the causal mask.
+        alpha: Multiplies the score, with `rab` in it.
+        rab: A bias, `[batch, heads or 1, max_seqlen_k, max_seqlen_k]`.
+        has_drab: Whether `rab` gets a gradient.
+        kv_cache: `[pages, 2, page_size, heads, dim]`, the keys and values of all rows but the targets.
+        page_offsets: `[batch + 1]`, the offsets of the sequences in `page_ids`.
+        page_ids: Each sequence's pages, in order.
+        last_page_lens: `[batch]`, the rows in use on each sequence's last page.
+        func: Not supported: must be None.
+        quant_mode: Not supported: must be -1 or None.
+
+    Returns:
+        `[query rows, heads, dim]`.
+    """
+    return _varlen_attention(
+        (q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, num_contexts, num_targets, rab),
+        (kv_cache, page_offsets, page_ids, last_page_lens),
+        max_seqlen_q, max_seqlen_k, scaling_seqlen, target_group_size, window_size, alpha, has_drab, func, quant_mode,
+    )  # fmt: skip
+
+
+@torch.fx.wrap
+def _varlen_attention(
+    tensors: tuple[Any, ...],
+    cache_tensors: tuple[Any, ...],
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int,
+    target_group_size: int,
+    window_size: tuple[int, int],
+    alpha: float,
+    has_drab: bool,
+    func: Tensor | None,
+    quant_mode: int | None,
+) -> Tensor:
+    if func is not None:
+        raise NotImplementedError("func is not supported: for an arbitrary mask, pass attn_mask to hstu_ops.hstu_mha")
+    if quant_mode is not None and quant_mode != -1:
+        raise NotImplementedError(f"quant_mode must be -1 or None, as fp8 is not supported, got {quant_mode}")
+    inputs = Inputs(*tensors)
+    check_inputs(inputs)
+    cache = None if all(x is None for x in cache_tensors) else Cache(*cache_tensors)
+    if cache is not None:
+        check_cache(cache, inputs)
+    if has_drab and inputs.rab is None:
+        raise ValueError("has_drab needs rab, got None")
+    if inputs.rab is not None and not has_drab:
+        inputs = inputs._replace(rab=inputs.rab.detach())
+    settings = _settings(inputs, max_seqlen_q, max_seqlen_k, scaling_seqlen, target_group_size, window_size, alpha)
+    if may_read_values(inputs.cu_seqlens_q):
+        check_values(inputs, cache)
+    if cache is None or inputs.cu_seqlens_q.shape[0] == 1:
+        return _contiguous.attend(inputs, settings, max_seqlen_q == max_seqlen_k)
+    return _paged.attend(inputs, cache, settings)
+
+
+def _settings(
+    inputs: Inputs,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int,
+    target_group_size: int,
+    window_size: tuple[int, int],
+    alpha: float,
+) -> Settings:
+    max_seqlen_q = _checks.as_integer("max_seqlen_q", max_seqlen_q)
+    max_seqlen_k = _checks.as_integer("max_seqlen_k", max_seqlen_k)
+    scaling_seqlen = _checks.as_integer("scaling_seqlen", scaling_seqlen)
+    if not 0 <= max_seqlen_q <= max_seqlen_k:
+        raise ValueError(f"max_seqlen_q must be between 0 and max_seqlen_k, {max_seqlen_k}, got {max_seqlen_q}")
+    divisor = max_seqlen_q if scaling_seqlen == -1 else scaling_seqlen
+    if divisor == 0 and inputs.q.shape[0] == 0:
+        divisor = 1
+    if divisor < 1:
+        raise ValueError(
+            f"scaling_seqlen must be at least 1, or -1 with a max_seqlen_q of at least 1, got {scaling_seqlen}"
+        )
+
+    left, right = window_sides(window_size, max_seqlen_k)
+    for name, counts in (("num_contexts", inputs.num_contexts), ("num_targets", inputs.num_targets)):
+        if counts is not None and not (left is None and right == 0):
+            raise ValueError(f"{name} needs the causal mask, window_size=(-1, 0), got {window_size}")
+    # FBGEMM takes None where there are no targets.
+    if target_group_size is not None or inputs.num_targets is not None:
+        target_group_size = _checks.as_integer("target_group_size", target_group_size)
+        _checks.check_at_least(1, target_group_size=target_group_size)
+    return Settings(divisor, _checks.as_real("alpha", alpha), left, right, target_group_size)
