@@ -95,12 +95,12 @@ def backward_kernel(
     dv = tl.zeros([BLOCK, V_WIDTH], tl.float32)
     for member in range(HEADS_PER_KEY):
         span = Span(tile.start, tile.length, tile.head * HEADS_PER_KEY + member)
-        held = hold(terms, tile, span.head, row, BLOCK, True)
+        held, survey = hold(terms, tile, span.head, row, BLOCK, True)
         for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
             at = tile_at(walk, step)
+            fetched, survey = fetch(terms, held, survey, at, BLOCK, STEP, True, PTX)
             q = load_tile(queries, span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
             dout = load_tile(douts, span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
-            fetched = fetch(terms, held, at, BLOCK, STEP, True, PTX)
             half = tl.dot(k, q.T, input_precision=PRECISION) * half_alpha
             dweights = tl.dot(v, dout.T, input_precision=PRECISION)
             half = rescore(half, terms, held, fetched, True, PTX)
@@ -122,15 +122,15 @@ def backward_kernel(
         span = Span(tile.start, tile.length, tile.head * HEADS_PER_KEY + member)
         own_q = load_tile(operand(q_held, q_row, q_head, UNIT), span, row, BLOCK, QK_DIM, QK_WIDTH, TMA)
         own_dout = load_tile(operand(dout_held, dout_row, dout_head, UNIT), span, row, BLOCK, V_DIM, V_WIDTH, TMA)
-        held = hold(terms, tile, span.head, row, BLOCK, False)
+        held, survey = hold(terms, tile, span.head, row, BLOCK, False)
         if terms is not None:
             bias_factors = 0.5 * query_factors(scale, tile, own, SCALE)
         dq = tl.zeros([BLOCK, QK_WIDTH], tl.float32)
         for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
             at = tile_at(walk, step)
+            fetched, survey = fetch(terms, held, survey, at, BLOCK, STEP, False, PTX)
             seen_k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
             seen_v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
-            fetched = fetch(terms, held, at, BLOCK, STEP, False, PTX)
             half = tl.dot(own_q, seen_k.T, input_precision=PRECISION) * half_alpha
             dweights = tl.dot(own_dout, seen_v.T, input_precision=PRECISION)
             half = rescore(half, terms, held, fetched, False, PTX)

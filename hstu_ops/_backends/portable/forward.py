@@ -69,13 +69,13 @@ def forward_kernel(
     sight = sight_of(tile, Rule(causal, window, full_rows, prefix, group), MASK)
     position = tile.length - tile.queries + row
     walk = walk_keys(sight, position, BLOCK, STEP)
-    held = hold(terms, tile, tile.head, position, BLOCK, False)
+    held, survey = hold(terms, tile, tile.head, position, BLOCK, False)
     total = tl.zeros([BLOCK, V_WIDTH], tl.float32)
     for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
         at = tile_at(walk, step)
+        fetched, survey = fetch(terms, held, survey, at, BLOCK, STEP, False, PTX)
         k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
         v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
-        fetched = fetch(terms, held, at, BLOCK, STEP, False, PTX)
         half = tl.dot(q, k.T, input_precision=PRECISION) * half_alpha
         half = rescore(half, terms, held, fetched, False, PTX)
         if needs_mask(walk, at):

@@ -37,9 +37,9 @@ def scoring_config_for(
 ) -> Config:
     """For calls with terms on the score. `dense_bytes` is what the dense terms hold for each pair."""
     if target.capability == 90 and itemsize == 2 and width <= 128:
-        return Config(64, 32, 4, 3)
+        return Config(64, 32, 4, 3, None if backward or width < 128 else 168)
     block, step, warps, stages, _ = _default(target, backward, itemsize, width)
-    return Config(block, min(block, step, 32), warps, stages)
+    return Config(block, min(step, 16 if backward and itemsize == 4 else 32), warps, stages)
 
 
 def _default(target: Target, backward: bool, itemsize: int, width: int) -> Config:

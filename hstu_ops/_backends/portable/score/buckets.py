@@ -1,11 +1,7 @@
 """Exact time buckets without a logarithm for each pair.
 
-A gap's *level* is its bucket with the gap's sign, so it never falls as the gap grows. A *stair* is two int64: the least
-gap of a level, and the fp32 values below and from that gap. The leading bits of a gap as a float place it within a
-factor of 1.25, and a bucket spans 1.35, so one stair settles its value.
-
-A table has a stair for each pattern of leading bits, then one for each level. The values of table 0 are the levels,
-and those of table 1 + h are head h's halved biases.
+A float's bits are a rough logarithm, good enough to find the nearest edge between buckets. One comparison with that
+edge, from a table, settles the bucket. A gap's *level* is its bucket with the gap's sign: it never falls as gaps grow.
 """
 
 import torch
@@ -16,87 +12,108 @@ from torch import Tensor
 from ...common.launcher import Options, launcher
 from .tables import halved, read
 
-LAST_BUCKET = tl.constexpr(145)  # of the largest int64
+BUCKETS = tl.constexpr(146)  # that an int64 reaches
+INT32_BUCKETS = tl.constexpr(71)  # whose gaps and edges all fit an int32
 _BUCKET_WIDTH = tl.constexpr(0.301)
-_SHIFT = tl.constexpr(21)  # leaves the sign, the exponent and two bits
-_PATTERNS = tl.constexpr(2048)
-_LEVEL_ZERO = tl.constexpr(_PATTERNS.value + 256)
-_STAIRS = tl.constexpr(_PATTERNS.value + 512)
-_CHUNK = tl.constexpr(128)
-
-_CLIMB = tl.constexpr(
-    "{ .reg .b64 stair, edge, both; .reg .f32 below, above; .reg .pred up; mad.wide.u32 stair, $3, 16, $1;"
-    " ld.global.nc.v2.b64 {edge, both}, [stair]; mov.b64 {below, above}, both;"
-    " setp.ge.s64 up, $2, edge; selp.f32 $0, above, below, up; }"
-)
+_EDGES_PER_BIT = tl.constexpr(1179)  # 2^32 * ln(2) / _BUCKET_WIDTH / 2^23
+_EDGE_OF_ONE = tl.constexpr(292)  # what the bits of 1.0 give
 
 
-def build_stairs(table: Tensor, heads: int) -> Tensor:
-    stairs = table.new_empty((1 + heads, _STAIRS.value, 2), dtype=torch.int64)
-    scalars = (table.stride(0) if table.shape[0] > 1 else 0, table.stride(1), table.shape[1])
-    programs = (1 + heads) * _STAIRS.value // _CHUNK.value
-    _stairs_kernel(table.get_device(), programs, (table, stairs), scalars, (), Options())
-    return stairs
+# A head's table has an int64 word for each bucket's least gap, then one with two halved fp32 biases: its own, and
+# that of the bucket below.
+# Level -145 makes the kernels read one word past each part, whose value they do not use.
+_WORDS = tl.constexpr(2 * BUCKETS.value + 1)
+
+
+def _search(bits: int, ending: str) -> tl.constexpr:
+    """`bucket_of` as PTX, which keeps the compiler from holding every pair's comparison at once."""
+    return tl.constexpr(
+        f"{{ .reg .s{bits} size, edge; .reg .b32 nearest; .reg .b64 entry; .reg .pred under;"
+        f" abs.s{bits} size, $2; max.s{bits} size, size, 1; cvt.rn.f32.s{bits} nearest, size;"
+        f" mul.hi.u32 nearest, nearest, {_EDGES_PER_BIT.value}; mad.wide.u32 entry, nearest, 8, $1;"
+        f" ld.global.nc.s{bits} edge, [entry+{-8 * _EDGE_OF_ONE.value}]; setp.lt.s{bits} under, size, edge; {ending} }}"
+    )
+
+
+_TO_BIAS = 8 * (BUCKETS.value - _EDGE_OF_ONE.value)
+_BIAS = f".reg .f32 own, lower; ld.global.nc.v2.f32 {{own, lower}}, [entry+{_TO_BIAS}]; selp.f32 $0, lower, own, under;"
+_BUCKET = f"@under sub.s32 nearest, nearest, 1; sub.s32 $0, nearest, {_EDGE_OF_ONE.value};"
+_BIAS_32, _BIAS_64 = _search(32, _BIAS), _search(64, _BIAS)
+_BUCKET_32, _BUCKET_64 = _search(32, _BUCKET), _search(64, _BUCKET)
+
+
+def build_tables(given: Tensor, heads: int) -> Tensor:
+    tables = given.new_empty((heads, _WORDS.value), dtype=torch.int64)
+    scalars = (given.stride(0) if given.shape[0] > 1 else 0, given.stride(1), given.shape[1])
+    _bucket_tables_kernel(given.get_device(), heads, (given, tables), scalars, (), Options(8))
+    return tables
 
 
 @triton.jit
-def _in_buckets(gap: tl.tensor) -> tl.tensor:
-    return tl.log(gap.to(tl.float64)) / tl.full([], _BUCKET_WIDTH, tl.float64)
+def table_of(tables: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tables + head * _WORDS
 
 
 @triton.jit
-def _least_gap(bucket: tl.tensor) -> tl.tensor:
-    gap = tl.exp(bucket.to(tl.float64) * tl.full([], _BUCKET_WIDTH, tl.float64)).to(tl.int64) + 1
-    # The exponential rounds, and the logarithm has the last word.
-    return gap - (_in_buckets(gap - 1) >= bucket).to(tl.int64) + (_in_buckets(gap) < bucket).to(tl.int64)
+def _bias_address(table: tl.tensor, bucket: tl.tensor) -> tl.tensor:
+    return (table + BUCKETS + bucket).to(tl.pointer_type(tl.float32))
 
 
 @launcher(triton.jit)
-def _stairs_kernel(
-    table: tl.tensor, stairs: tl.tensor, head_stride: tl.int64, stride: tl.int64, buckets: tl.int32
+def _bucket_tables_kernel(
+    given: tl.tensor, tables: tl.tensor, head_stride: tl.int64, stride: tl.int64, count: tl.int32
 ) -> None:
-    place = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
-    head, index = place // _STAIRS - 1, place % _STAIRS
-    middle = ((2 * (index % (_PATTERNS // 2)) + 1) << (_SHIFT - 1)).to(tl.float32, bitcast=True)
-    middle = tl.where(middle < 1.0e19, tl.maximum(middle, 1.25), 1.0e19)
-    nearest_edge = (_in_buckets(middle) + 0.5).to(tl.int32)
-    level = tl.where(index < _PATTERNS // 2, nearest_edge, 1 - nearest_edge)
-    level = tl.where(index < _PATTERNS, level, index - _LEVEL_ZERO)
-    level = tl.minimum(tl.maximum(level, 1 - LAST_BUCKET), LAST_BUCKET)
-    gap = _least_gap(tl.maximum(level, 1 - level))
-    tl.store(stairs + 2 * place, tl.where(level > 0, gap, 1 - gap))
-
-    levels = level[:, None] - 1 + tl.arange(0, 2)[None, :]
-    addresses = table + tl.maximum(head, 0)[:, None] * head_stride + tl.minimum(tl.abs(levels), buckets - 1) * stride
-    values = tl.where(head[:, None] < 0, levels.to(tl.float32), halved(tl.load(addresses)))
-    words = (stairs + 2 * place + 1).to(tl.pointer_type(tl.float32))
-    tl.store(words[:, None] + tl.arange(0, 2)[None, :], values)
+    head, bucket = tl.program_id(0), tl.arange(0, 256)
+    table = table_of(tables, head)
+    for below in tl.static_range(2):
+        values = tl.load(given + head * head_stride + tl.minimum(tl.maximum(bucket - below, 0), count - 1) * stride)
+        tl.store(_bias_address(table, bucket) + below, halved(values), bucket < BUCKETS)
+    width = tl.full([], _BUCKET_WIDTH, tl.float64)
+    gap = tl.exp(tl.minimum(bucket, BUCKETS - 1).to(tl.float64) * width).to(tl.int64) + 1
+    # The exponential rounds, and the logarithm has the last word.
+    too_high = tl.log((gap - 1).to(tl.float64)) / width >= bucket
+    too_low = tl.log(gap.to(tl.float64)) / width < bucket
+    tl.store(table + bucket, gap - too_high.to(tl.int64) + too_low.to(tl.int64), bucket < BUCKETS)
 
 
 @triton.jit
-def biases_of(stairs: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return stairs + (head + 1) * (2 * _STAIRS)
-
-
-@triton.jit
-def _read_stair(address: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, ...]:
-    both = read(address + 1, PTX)
-    below, above = both.to(tl.int32), (both >> 32).to(tl.int32)
-    return read(address, PTX), below.to(tl.float32, bitcast=True), above.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def stair_to(table: tl.tensor, level: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The least gap of a level, the value of the level below, and its own."""
-    return _read_stair(table + 2 * (level + _LEVEL_ZERO), PTX)
-
-
-@triton.jit
-def value_at(table: tl.tensor, gap: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    pattern = (gap.to(tl.float32).to(tl.uint32, bitcast=True) >> _SHIFT).to(tl.int32)
-    if PTX:
-        value = tl.inline_asm_elementwise(_CLIMB, "=f,l,l,r", [table, gap, pattern], tl.float32, True, 1)
+def bucket_of(table: tl.tensor, gap: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """`gap` is int64, or int32 if its bucket is known to be under INT32_BUCKETS."""
+    if not PTX:
+        size = tl.maximum(tl.abs(gap), 1)
+        bits = size.to(tl.float32).to(tl.uint32, bitcast=True)
+        nearest = tl.umulhi(bits, tl.full([], _EDGES_PER_BIT, tl.uint32)).to(tl.int32) - _EDGE_OF_ONE
+        bucket = nearest - (size < tl.load(table + nearest)).to(tl.int32)
+    elif gap.dtype == tl.int32:
+        bucket = tl.inline_asm_elementwise(_BUCKET_32, "=r,l,r", [table, gap], tl.int32, True, 1)
     else:
-        edge, below, above = _read_stair(table + 2 * pattern, PTX)
-        value = tl.where(gap >= edge, above, below)
-    return value
+        bucket = tl.inline_asm_elementwise(_BUCKET_64, "=r,l,l", [table, gap], tl.int32, True, 1)
+    return bucket
+
+
+@triton.jit
+def bias_of_gap(table: tl.tensor, gap: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    if not PTX:
+        bias = tl.load(_bias_address(table, bucket_of(table, gap, PTX)))
+    elif gap.dtype == tl.int32:
+        bias = tl.inline_asm_elementwise(_BIAS_32, "=f,l,r", [table, gap], tl.float32, True, 1)
+    else:
+        bias = tl.inline_asm_elementwise(_BIAS_64, "=f,l,l", [table, gap], tl.float32, True, 1)
+    return bias
+
+
+@triton.jit
+def level_of(table: tl.tensor, gap: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    bucket = bucket_of(table, gap, PTX)
+    return tl.where(gap < 0, -bucket, bucket)
+
+
+@triton.jit
+def bias_of_level(table: tl.tensor, level: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    return read(_bias_address(table, tl.abs(level)), PTX)
+
+
+@triton.jit
+def least_gap(table: tl.tensor, level: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    edge = read(table + tl.maximum(level, 1 - level), PTX)
+    return tl.where(level > 0, edge, 1 - edge)

@@ -1,7 +1,8 @@
 """The score hook: all that a kernel knows of the terms. With `terms` None, it generates no code.
 
 A kernel calls `hold` for its block of rows. For each streamed tile it calls `fetch` before the matmul, which hides the
-loads' latency, and `rescore` after it. The held rows are queries, or keys if KEYS_HELD.
+loads' latency, and `rescore` after it. It hands the survey from one call to the next. The held rows are queries, or
+keys if KEYS_HELD.
 """
 
 from typing import NamedTuple
@@ -16,54 +17,55 @@ from .dropout import is_kept, read_seed
 from .position import add_position_gradient, position_bias
 from .tables import halved
 from .terms import Terms
-from .time import Times, add_time_bias, add_time_gradient, held_times, streamed_times
+from .time import HeldTimes, Survey, TileTimes, add_time_bias, add_time_gradient, held_times, no_survey, tile_times
 
 
 class Held(NamedTuple):
     tile: Tile
     head: tl.tensor  # of q
     first: tl.tensor  # the first held row's position in the sequence
-    times: Times
+    times: HeldTimes
     seed: tl.tuple
 
 
 class Fetched(NamedTuple):
     first: tl.tensor  # the first streamed row's position
     position_bias: tl.tensor
-    times: Times
+    times: TileTimes
 
 
 @triton.jit
 def hold(
     terms: Terms, tile: Tile, head: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, KEYS_HELD: tl.constexpr
-) -> Held:
-    times, seed = head, head  # stand-ins that nothing reads
+) -> tuple[Held, Survey]:
+    times, survey, seed = head, head, head  # stand-ins that nothing reads
     if terms is not None:
         if len(terms.time):
-            times = held_times(terms.time, tile, first, BLOCK, KEYS_HELD)
+            times, survey = held_times(terms.time, tile, first, BLOCK, KEYS_HELD), no_survey()
         if len(terms.dropout):
             seed = read_seed(terms.dropout)
-    return Held(tile, head, first, times, seed)
+    return Held(tile, head, first, times, seed), survey
 
 
 @triton.jit
 def fetch(
     terms: Terms,
     held: Held,
+    survey: Survey,
     at: tl.tensor,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
     KEYS_HELD: tl.constexpr,
     PTX: tl.constexpr,
-) -> Fetched:
+) -> tuple[Fetched, Survey]:
     bias, times = at, at  # stand-ins that nothing reads
     if terms is not None:
         if len(terms.position):
             distance = held.first - at * STEP if KEYS_HELD else at * STEP - held.first
             bias = position_bias(terms.position, held.head, distance, BLOCK, STEP, KEYS_HELD, PTX)
         if len(terms.time):
-            times = streamed_times(terms.time, held.tile, at, STEP, KEYS_HELD, PTX)
-    return Fetched(at * STEP, bias, times)
+            times, survey = tile_times(terms.time, held.tile, held.head, held.times, survey, at, STEP, KEYS_HELD, PTX)
+    return Fetched(at * STEP, bias, times), survey
 
 
 @triton.jit
@@ -86,10 +88,7 @@ def rescore(
         if len(terms.position):
             half += fetched.position_bias
         if len(terms.time):
-            if KEYS_HELD:
-                half = add_time_bias(half, terms.time, held.head, fetched.times, held.times, KEYS_HELD, PTX)
-            else:
-                half = add_time_bias(half, terms.time, held.head, held.times, fetched.times, KEYS_HELD, PTX)
+            half = add_time_bias(half, terms.time, held.head, held.times, fetched.times, KEYS_HELD, PTX)
         if len(terms.bias):
             half += halved(load_dense(terms.bias, held.tile, held.head, i, j))
         if len(terms.mask):
@@ -103,9 +102,9 @@ def rescore(
 def add_gradients(dscores: tl.tensor, terms: Terms, held: Held, fetched: Fetched, PTX: tl.constexpr) -> None:
     """Add the gradient of a tile of scores, queries by keys, to those of the biases that want one."""
     if len(terms.position_grad):
-        add_position_gradient(terms.position, terms.position_grad.sums, held.head, fetched.first - held.first, dscores)
+        add_position_gradient(terms.position, terms.position_grad, held.head, fetched.first - held.first, dscores)
     if len(terms.time_grad):
-        add_time_gradient(terms.time, terms.time_grad.sums, held.head, held.times, fetched.times, dscores, PTX)
+        add_time_gradient(terms.time, terms.time_grad, held.head, held.times, fetched.times, dscores, PTX)
     if len(terms.bias_grad):
         i, j = _pairs(dscores, held, fetched, False)
         add_dense(terms.bias_grad, held.tile, held.head, i, j, dscores)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...common.launcher import Options, launcher
 from ...common.schedule import TILE, nan_if_malformed
-from .sums import add_to, read_sums
+from .lanes import by_lane, slot, warps_and_lanes
+from .sums import add_to, new_sums, read_sums
 from .tables import along, halved, read
 
 _MARGIN = tl.constexpr(2 * TILE.value)
@@ -24,6 +25,10 @@ class Position(NamedTuple):
     width: tl.tensor  # with both margins; odd, so that Triton compiles no variant for it
 
 
+class PositionGrad(NamedTuple):
+    sums: tl.tensor  # one for each entry of `halves`
+
+
 def prepare(table: Tensor, heads: int) -> Position:
     width = table.shape[1] + 2 * _MARGIN.value
     halves = table.new_empty((heads, width), dtype=torch.float32)
@@ -33,11 +38,15 @@ def prepare(table: Tensor, heads: int) -> Position:
     return Position(halves, width)
 
 
-def collect(sums: Tensor, heads: int, schedule: Tensor, grad: Tensor) -> None:
+def new_grad(position: Position, exact: bool) -> PositionGrad:
+    return PositionGrad(new_sums(position.halves.numel(), exact, position.halves.device))
+
+
+def collect(total: PositionGrad, heads: int, schedule: Tensor, grad: Tensor) -> None:
     rows, entries = grad.shape
     programs = rows * triton.cdiv(entries, _CHUNK.value)
     scalars = (entries, heads // rows)
-    _collect_position_kernel(grad.get_device(), programs, (schedule, sums, grad), scalars, (), Options())
+    _collect_position_kernel(grad.get_device(), programs, (schedule, total.sums, grad), scalars, (), Options())
 
 
 @launcher(triton.jit)
@@ -96,18 +105,42 @@ def position_bias(
 
 
 @triton.jit
+def _diagonal(values: tl.tensor, RUN: tl.constexpr, COLUMN: tl.constexpr) -> tl.tensor:
+    """A lane's pair in its upper row, plus the one 8 rows down and 8 columns on. RUN counts runs of 8 columns."""
+    RUNS: tl.constexpr = values.shape[2] // 4
+    if RUN < -1 or RUN >= RUNS:
+        total = tl.zeros([values.shape[0], 32], tl.float32)
+    elif RUN == -1:
+        total = slot(values, 2 * RUNS + COLUMN)
+    elif RUN == RUNS - 1:
+        total = slot(values, 2 * RUN + COLUMN)
+    else:
+        total = slot(values, 2 * RUN + COLUMN) + slot(values, 2 * (RUNS + RUN + 1) + COLUMN)
+    return total
+
+
+@triton.jit
+def _share_of_run(values: tl.tensor, g: tl.tensor, t: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """What a lane and one in the neighbouring row hold of the diagonal j - i = 8 * RUN + (2t - g) mod 8."""
+    even = tl.where(2 * t < g, _diagonal(values, RUN + 1, 0), _diagonal(values, RUN, 0))
+    odd = tl.where(2 * t + 1 < g, _diagonal(values, RUN + 1, 1), _diagonal(values, RUN, 1))
+    return even + tl.gather(odd, (g ^ 1) * 4 + ((t - (g & 1)) & 3), 1)
+
+
+@triton.jit
 def add_position_gradient(
-    position: Position, sums: tl.tensor, head: tl.tensor, distance: tl.tensor, dscores: tl.tensor
+    position: Position, grad: PositionGrad, head: tl.tensor, distance: tl.tensor, dscores: tl.tensor
 ) -> None:
-    """Sum the diagonals of a tile of queries by keys. Rotating each row by its number turns them into columns."""
-    BLOCK: tl.constexpr = dscores.shape[0]
-    STEP: tl.constexpr = dscores.shape[1]
-    tl.static_assert(BLOCK >= STEP)
-    source = tl.arange(0, BLOCK)[:, None] % STEP + tl.arange(0, STEP)[None, :]
-    rotated = tl.gather(dscores, source % STEP, 1)
-    # In each square, a column holds one diagonal, and from where it wraps, the one STEP below.
-    parts = tl.join(tl.where(source < STEP, rotated, 0.0), tl.where(source < STEP, 0.0, rotated))
-    diagonals = tl.sum(parts.reshape(BLOCK // STEP, STEP, STEP, 2), 1)
-    below = tl.arange(0, BLOCK // STEP)[:, None, None] + tl.arange(0, 2)[None, None, :]
-    index = _corner(position, head, distance) + tl.arange(0, STEP)[None, :, None] - below * STEP
-    add_to(sums, index, diagonals, None)
+    """Sum the diagonals of a tile of queries by keys, inside each warp. `lanes` explains g and t."""
+    values = by_lane(dscores)
+    warps, lanes = warps_and_lanes(values)
+    g, t = lanes >> 2, lanes & 3
+    # Lanes 2 rows down and 2 columns on share their diagonals. Of each two runs, they take turns to sum one.
+    takes_later = (g & 2) != 0
+    first = _corner(position, head, distance) + ((g & 2) * 4 + ((2 * t - g) & 7) - 16 * warps)
+    for run in tl.static_range(-2, dscores.shape[1] // 8, 2):
+        earlier, later = _share_of_run(values, g, t, run), _share_of_run(values, g, t, run + 1)
+        total = tl.where(takes_later, later, earlier)
+        total += tl.gather(tl.where(takes_later, earlier, later), ((g + 2) & 7) * 4 + ((t + 1) & 3), 1)
+        total += tl.gather(total, lanes ^ 18, 1)
+        add_to(grad.sums, first + 8 * run, total, g < 4)

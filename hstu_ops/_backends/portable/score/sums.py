@@ -3,25 +3,20 @@
 An exact sum has one int64 for each run of 16 exponents, so it needs no scale. Each takes at least 2^24 addends.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _BINS = tl.constexpr(16)
 _RUN = tl.constexpr(4)  # neighbouring sums keep the same bin side by side, in one 32-byte sector
 _OVERFLOW = tl.constexpr(15)  # counts NaN, infinities and addends from 2^113 on
 
 
-class Total(NamedTuple):
-    sums: tl.tensor
-
-
-def new_total(count: int, exact: bool, device: torch.device) -> Total:
+def new_sums(count: int, exact: bool, device: torch.device) -> Tensor:
     if exact:
-        return Total(torch.zeros((count + _RUN.value) * _BINS.value, dtype=torch.int64, device=device))
-    return Total(torch.zeros(count, dtype=torch.float32, device=device))
+        return torch.zeros((count + _RUN.value) * _BINS.value, dtype=torch.int64, device=device)
+    return torch.zeros(count, dtype=torch.float32, device=device)
 
 
 @triton.jit
@@ -31,15 +26,18 @@ def _bin_address(sums: tl.tensor, index: tl.tensor, number: tl.tensor) -> tl.ten
 
 @triton.jit
 def add_to(sums: tl.tensor, index: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
+    # Flat, or the compiler picks another layout for the atomics, and gets there through shared memory.
+    index, values = index.reshape(index.numel), values.reshape(values.numel)
+    mask = None if wanted is None else wanted.reshape(wanted.numel)
     if sums.dtype.element_ty == tl.int64:
         bits = values.to(tl.int32, bitcast=True)
         exponent = (bits >> 23) & 0xFF
         whole = ((bits & 0x7FFFFF) | 0x800000).to(tl.int64) << (exponent & 15).to(tl.int64)
         whole = tl.where(exponent == 0, 0, whole)
         whole = tl.where(exponent >> 4 == _OVERFLOW, 1, tl.where(bits < 0, -whole, whole))
-        tl.atomic_add(_bin_address(sums, index, exponent >> 4), whole, wanted, sem="relaxed")
+        tl.atomic_add(_bin_address(sums, index, exponent >> 4), whole, mask, sem="relaxed")
     else:
-        tl.atomic_add(sums + index, values, wanted, sem="relaxed")
+        tl.atomic_add(sums + index, values, mask, sem="relaxed")
 
 
 @triton.jit

@@ -9,9 +9,8 @@ from ...common.schedule import build, table_for
 from . import position, time
 from .dense import Dense, describe_dense
 from .dropout import DRAWS, Dropout
-from .position import Position
-from .sums import Total, new_total
-from .time import Time
+from .position import Position, PositionGrad
+from .time import Time, TimeGrad
 
 
 class Terms(NamedTuple):
@@ -22,8 +21,8 @@ class Terms(NamedTuple):
     bias: Dense | tuple[()] = ()
     mask: Dense | tuple[()] = ()
     dropout: Dropout | tuple[()] = ()
-    position_grad: Total | tuple[()] = ()
-    time_grad: Total | tuple[()] = ()
+    position_grad: PositionGrad | tuple[()] = ()
+    time_grad: TimeGrad | tuple[()] = ()
     bias_grad: Dense | tuple[()] = ()
 
 
@@ -39,10 +38,9 @@ def schedule_for(call: Call, score: Score) -> Tensor:
 
 def prepare_terms(call: Call, score: Score, schedule: Tensor, step: int, grads: Grads | None) -> Terms:
     """`grads` is None in the forward pass."""
-    heads, exact, device = call.q.shape[1], call.deterministic, call.q.device
     parts: dict[str, Any] = {"bias": describe_dense(score.attn_bias), "mask": describe_dense(score.attn_mask)}
     if score.position_bias is not None:
-        parts["position"] = position.prepare(score.position_bias, heads)
+        parts["position"] = position.prepare(score.position_bias, call.q.shape[1])
     if score.time_bias is not None:
         parts["time"] = time.prepare(call, schedule, step, grads is not None)
     if score.dropout_pr > 0:
@@ -51,15 +49,15 @@ def prepare_terms(call: Call, score: Score, schedule: Tensor, step: int, grads: 
     if grads is not None:
         parts["bias_grad"] = describe_dense(grads.attn_bias)
         if grads.position_bias is not None:
-            parts["position_grad"] = new_total(heads * parts["position"].width, exact, device)
+            parts["position_grad"] = position.new_grad(parts["position"], call.deterministic)
         if grads.time_bias is not None:
-            parts["time_grad"] = new_total(heads * time.SUMS_PER_HEAD, exact, device)
+            parts["time_grad"] = time.new_grad(call)
     return Terms(**parts)
 
 
 def collect_gradients(terms: Terms, schedule: Tensor, grads: Grads) -> None:
     heads = grads.dq.shape[1]
     if terms.position_grad and grads.position_bias is not None:
-        position.collect(terms.position_grad.sums, heads, schedule, grads.position_bias)
+        position.collect(terms.position_grad, heads, schedule, grads.position_bias)
     if terms.time_grad and grads.time_bias is not None:
-        time.collect(terms.time_grad.sums, heads, schedule, grads.time_bias)
+        time.collect(terms.time_grad, heads, schedule, grads.time_bias)
