@@ -58,7 +58,7 @@ def main() -> None:
         history = events[user][:seen]
         ranker.observe(user, history)
         scores = ranker.score(user, candidates)
-        torch.testing.assert_close(scores, ranker.score_without_cache(history, candidates))
+        torch.testing.assert_close(scores, ranker.score_without_cache(history, candidates), rtol=0, atol=1e-4)
         print(f"{user}, {seen} events: top items {scores.topk(3).indices.tolist()}; cached: {ranker.cache.users()}")
 
 

@@ -33,7 +33,7 @@ def make_server(**changes):
     if ON_GPU:
         stack = make_stack(HSTUConfig(256, 2, 128, 128, 512, 2, 0.0), dtype=torch.bfloat16, **changes)
     else:
-        stack = make_stack(num_layers=2, **changes)
+        stack = make_stack(num_layers=2, hidden_dim=8, **changes)  # equal dims, so k and v share their storage
     server = Server(stack.eval().requires_grad_(False), 80, 64, limit=0.02 if ON_GPU else 2e-5)
     server.prefill(range(5), [70, 3, 200, 0, 64])
     return server

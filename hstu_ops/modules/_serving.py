@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hstu_ops import _checks
 from hstu_ops._call import MAX_ROWS, Batch
-from hstu_ops._functional import build_schedule, delta_hstu_mha, hstu_mha
+from hstu_ops._functional import RelativeBias, build_schedule, delta_hstu_mha, hstu_mha
 from hstu_ops._page_table import PageTable
 from hstu_ops.modules import _layer, _snapshot
 from hstu_ops.modules._attention import Sequences, mha_keywords
@@ -50,7 +50,7 @@ def _attend_to_pages(layer: Any, index: int, new: Sequences, whole: _Whole, q: T
     if whole.key_times is not None:
         bias = keywords["relative_bias"]
         query_times = bias.key_times if bias.query_times is None else bias.query_times
-        keywords["relative_bias"] = bias._replace(key_times=whole.key_times, query_times=query_times)
+        keywords["relative_bias"] = RelativeBias(bias.position, bias.time, whole.key_times, query_times)
     return delta_hstu_mha(
         delta_q=q,
         k=whole.k[index],
