@@ -63,4 +63,6 @@ class _Move(torch.autograd.Function):
 
 def move(x: Tensor, source: Rows, target: Rows) -> Tensor:
     """A copy of x in another layout of the same counts, with zeros outside the sequences."""
+    if torch.compiler.is_compiling():  # torch 2.11 traces `_Move` into a backward that returns zeros
+        return _gather(x, source.starts, target)
     return _Move.apply(x, source.starts, target.starts, source.counts, target.total)
