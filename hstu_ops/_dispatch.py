@@ -4,12 +4,12 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from hstu_ops import _backends
+from hstu_ops import _backends, _replay
 from hstu_ops._backends import Backend, SpecialisedBackend
 from hstu_ops._call import Batch, Call, Grads, schedule_shape
 from hstu_ops._checks import key_rows_of
@@ -110,6 +110,23 @@ def forward(call: Call, kernel: str) -> Tensor:
     if _has_work(call):
         return _select(call, kernel, False).forward(call)
     return _fill_without_work(call, call.q.new_empty(*call.q.shape[:2], call.v.shape[-1]))
+
+
+def is_observed() -> bool:
+    return bool(_records)
+
+
+def forward_and_remember(call: Call, kernel: str, key: tuple[Any, ...]) -> Tensor:
+    """As `forward`, for a call that `_replay` may repeat under this signature."""
+    if not _has_work(call):
+        return forward(call, kernel)
+    backend = _select(call, kernel, False)
+    if not hasattr(backend, "record_forward"):
+        return backend.forward(call)
+    out, replay = cast(SpecialisedBackend, backend).record_forward(call)
+    if replay is not None:
+        _replay.remember(key, replay)
+    return out
 
 
 def backward(call: Call, kernel: str, dout: Tensor, grads: Grads) -> None:

@@ -38,7 +38,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
 
-from hstu_ops import _checks, _dispatch
+from hstu_ops import _checks, _dispatch, _replay
 from hstu_ops._call import MAX_ROWS, Batch, Call, Grads, Mask, Pages, Score, schedule_shape
 
 
@@ -90,6 +90,8 @@ _SCHEMA = (
 )
 _INDEX = {name: index for index, name in enumerate(Arguments._fields)}
 _SCORE_START, _PAGES_START = _INDEX["position_bias"], _INDEX["page_ids"]
+# Before `validate`, the only tensors are those that `_replay` knows.
+_Q, _REPLAYABLE = _INDEX["q"], _INDEX["validate"]
 _BIASES = ("position_bias", "time_bias", "attn_bias")
 
 _library = torch.library.Library("hstu_ops", "DEF")
@@ -199,9 +201,17 @@ _environment = os.environ._data  # type: ignore[attr-defined]
 
 
 def _forward(*args: Any) -> Tensor:
+    validate = _environment.get(_VALIDATE_KEY) not in _VALIDATE_OFF
+    key = None
+    if len(args) <= _REPLAYABLE and args[_Q].is_cuda and not validate and not _dispatch.is_observed():
+        key = _replay.signature(*args)
+        if (out := _replay.forward(key, *args)) is not None:
+            return out
     a, call = _checked_call(args)
-    if a.validate or a.q.is_cpu or _environment.get(_VALIDATE_KEY) not in _VALIDATE_OFF:
+    if a.validate or a.q.is_cpu or validate:
         _checks.check_values(call)
+    if key is not None and _replay.can_record(key, *args):
+        return _dispatch.forward_and_remember(call, a.backend, key)
     return _dispatch.forward(call, a.backend)
 
 

@@ -12,7 +12,7 @@ from hstu_ops import __main__ as demo
 
 PACKAGE = Path(hstu_ops.__file__).parent
 # Each imports only from those before it.
-LAYERS = ["_call", "_checks", "_reference", "_backends", "_dispatch", "_ops", "_flops", "_page_table"]
+LAYERS = ["_call", "_checks", "_reference", "_backends", "_replay", "_dispatch", "_ops", "_flops", "_page_table"]
 LAYERS += ["_functional", "modules", "compat", "__init__", "__main__"]
 
 

@@ -32,6 +32,9 @@ class SpecialisedBackend(Backend, Protocol):
 
     def is_faster(self, call: Call, backward: bool) -> bool: ...
 
+    def record_forward(self, call: Call) -> tuple[Tensor, Callable[..., Tensor | None] | None]:
+        """The result, and what repeats its launches, if anything can."""
+
 
 @functools.cache
 def load(kernel: str) -> Backend | str:

@@ -1,7 +1,9 @@
 """Launch a kernel without Triton's per-call inspection of every argument, which costs more than the launch."""
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,31 @@ class Options(NamedTuple):
     def as_keywords(self) -> dict[str, int]:
         given = {name: value for name, value in self._asdict().items() if value is not None}
         return given | {"enable_fp_fusion": True}
+
+
+class Launch(NamedTuple):
+    kernel: Any  # the jit function
+    compiled: Any
+    programs: int
+    operands: tuple[Any, ...]
+    scalars: tuple[float, ...]
+
+
+class _Recorder(threading.local):
+    launches: list[Launch] | None = None
+
+
+_recorder = _Recorder()
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches that this thread makes inside the block."""
+    launches = _recorder.launches = []
+    try:
+        yield launches
+    finally:
+        _recorder.launches = None
 
 
 class Launcher:
@@ -66,10 +93,12 @@ class Launcher:
             compiled = self.run_through_triton(device, programs, (*operands, *scalars, *constants), options)
             if reusable:
                 self._compiled[key] = compiled
-            return
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
-        compiled.run(*head, *arguments, *scalars, *constants)
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+            compiled.run(*head, *arguments, *scalars, *constants)
+        if _recorder.launches is not None:
+            _recorder.launches.append(Launch(self.kernel, compiled, programs, operands, scalars))
 
     def run_through_triton(self, device: int, programs: int, arguments: tuple[Any, ...], options: Options) -> Any:
         with torch.cuda.device(device):

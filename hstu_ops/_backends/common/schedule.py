@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._call import MAX_ROWS, SCHEDULE_FIELDS, SCHEDULE_TILE, Batch, Call, schedule_shape
+from ..._checks import key_rows_of
 from .launcher import Options, launcher
 from .paging import Paging, has_stray_ids, lacks_pages
 
@@ -213,6 +214,10 @@ def _schedule_kernel(
         _write_entries(table, slot, own_tiles, (start, rows, history, context, query_start, count, sequence))
 
 
+def programs_for(sequences: int) -> int:
+    return min((sequences + 1) // 32 + 1, _MOST_PROGRAMS)
+
+
 def build(
     batch: Batch, query_rows: int, key_rows: int, longest: int = MAX_ROWS, cache: tuple[int, ...] = (0, 1)
 ) -> Tensor:
@@ -227,7 +232,7 @@ def build(
     id_count = 0 if page_ids is None else min(page_ids.shape[0], MAX_ROWS)
     _schedule_kernel(
         offsets.get_device(),
-        min((sequences + 1) // 32 + 1, _MOST_PROGRAMS),
+        programs_for(sequences),
         (table, offsets, batch.delta_offsets, batch.num_targets, batch.context_lens, page_ids, page_offsets),
         (sequences, query_rows, key_rows, batch.contextual_seq_len, longest, id_count, *cache),
         (),
@@ -238,16 +243,8 @@ def build(
 
 def table_for(call: Call, longest: int = MAX_ROWS) -> Tensor:
     if call.schedule is not None and longest == MAX_ROWS:
-        return call.schedule
+        return call.schedule.contiguous()
     batch, query_rows = call.batch, call.q.shape[0]
     if batch.pages is None:
         return build(batch, query_rows, call.k.shape[0], longest)
     return build(batch, query_rows, key_rows_of(call), longest, call.k.shape[:2])
-
-
-def key_rows_of(call: Call) -> int:
-    """Where seq_offsets must end, at the latest."""
-    if call.batch.pages is None:
-        return call.k.shape[0]
-    times = None if call.score is None else call.score.key_times
-    return min(call.batch.pages.page_ids.shape[0] * call.k.shape[1], MAX_ROWS if times is None else times.shape[0])

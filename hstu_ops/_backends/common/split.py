@@ -1,7 +1,7 @@
 """How many programs share one query tile's keys. With no softmax, their sums simply add."""
 
 from ..._call import SCHEDULE_TILE, Call
-from .schedule import key_rows_of
+from ..._checks import key_rows_of
 from .target import target_of
 
 _PROGRAMS_PER_PROCESSOR = 2

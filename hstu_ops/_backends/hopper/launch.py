@@ -87,7 +87,8 @@ def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Te
     counter = table if call.schedule is None else table.new_zeros(SCHEDULE_FIELDS)
     scales, constant_scale, scale_kind = scale_arguments(call)
     width = _width(call)
-    config = tuning.config_for(backward, width, call.max_seq_len)
+    # Under a window, rows see few keys however long their sequence is.
+    config = tuning.config_for(backward, width, call.mask.max_attn_len or call.max_seq_len)
     settings = _settings(backward, q.shape[1] // k.shape[1], mask_kind(call), scale_kind, width, page, *config)
     streamed = (math.gcd(page, config.step), _SWIZZLE_COLUMNS) if page else (config.step, width)
     rows = WORKER_ROWS.value
@@ -101,7 +102,7 @@ def _launch(call: Call, backward: bool, out_or_dout: Tensor, gradients: tuple[Te
     heads = k.shape[1] if backward else q.shape[1]
     attention_kernel(
         q.get_device(),
-        min(target.processors * config.residents, (table.shape[0] - 1) * heads * (2 if backward else 1)),
+        target.processors * config.residents,
         (table, counter, scales, *(pages or (None, None)), *descriptors),
         (*mask_scalars(call), heads, page_stride, call.alpha / 2, constant_scale),
         (settings,),

@@ -90,7 +90,7 @@ def _load_pages(
     COLUMNS: gl.constexpr = descriptor.block_type.shape[4]
     DOWN: gl.constexpr = S.step // ROWS
     ACROSS: gl.constexpr = S.width // COLUMNS
-    page_ids = ()
+    page_ids = ()  # type: gl.tuple
     for down in gl.static_range(DOWN):
         page_ids += (page_at(pages, row + down * ROWS, length, S.page).to(gl.int32),)
     pieces = reinterpret(claim(ring, turn), descriptor.dtype, [ACROSS * DOWN, ROWS, COLUMNS], ring.slots.layout)

@@ -16,10 +16,11 @@ class Config(NamedTuple):
 _FORWARD = {64: Config(64, 2, 9, 2), 128: Config(64, 3, 8, 1), 256: Config(64, 1, 5, 1)}
 # Longer steps wait on fewer barriers, and waste more on the diagonal.
 _LONG_FORWARD = _FORWARD | {128: Config(128, 2, 5, 1)}
-_LONG_FROM = 4096
+_LONG_FROM = 4096  # a power of two, since replays are kept by max_seq_len's bit length
 # The backward streams and holds through the same descriptors, so its step is always 64.
 _BACKWARD = {64: Config(64, 4, 16, 1), 128: Config(64, 4, 6, 1), 256: Config(64, 2, 3, 1)}
 
 
-def config_for(backward: bool, width: int, max_seq_len: int) -> Config:
-    return (_BACKWARD if backward else _LONG_FORWARD if max_seq_len >= _LONG_FROM else _FORWARD)[width]
+def config_for(backward: bool, width: int, reach: int) -> Config:
+    """`reach` is about the most keys that a row sees."""
+    return (_BACKWARD if backward else _LONG_FORWARD if reach >= _LONG_FROM else _FORWARD)[width]
