@@ -25,7 +25,7 @@ def target_of(device: torch.device) -> Target | None:
 @cache
 def _describe(device: torch.device) -> Target | None:
     if INTERPRETED:
-        return Target("interpreter", 0, 0, 1) if device.type in ("cpu", "cuda") else None
+        return Target("interpreter", 0, 0, 4) if device.type in ("cpu", "cuda") else None
     if device.type != "cuda":
         return None
     limits = triton.runtime.driver.active.utils.get_device_properties(device.index)

@@ -6,12 +6,13 @@ import triton.language as tl
 from ..common.activation import silu_and_slope
 from ..common.launcher import launcher
 from ..common.mask import Rule, hide_unseen, sight_of
+from ..common.paging import Paging, pages_of
 from ..common.scale import Scale, query_factors
 from ..common.schedule import TILE, count_items, is_blank, read_item
 from ..common.walk import needs_mask, steps_of, tile_at, walk_keys
 from .score.hook import fetch, hold, rescore
 from .score.terms import Terms
-from .tile_io import Span, load_tile, operand, store_tile
+from .tile_io import Span, load_paged_tile, load_tile, operand, store_tile
 
 
 @launcher(triton.jit)
@@ -23,6 +24,8 @@ def forward_kernel(
     k_data: tl.tensor,
     v_data: tl.tensor,
     out_data: tl.tensor,
+    page_ids: tl.tensor,
+    page_offsets: tl.tensor,
     q_row: tl.int32,
     q_head: tl.int64,
     k_row: tl.int32,
@@ -31,6 +34,9 @@ def forward_kernel(
     v_head: tl.int64,
     out_row: tl.int32,
     out_head: tl.int64,
+    k_page: tl.int64,
+    v_page: tl.int64,
+    out_split: tl.int64,
     causal: tl.int32,
     window: tl.int32,
     full_rows: tl.int32,
@@ -39,6 +45,7 @@ def forward_kernel(
     heads: tl.int32,
     half_alpha: tl.float32,
     constant_scale: tl.float32,
+    splits: tl.int32,
     QK_DIM: tl.constexpr,
     QK_WIDTH: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -53,12 +60,20 @@ def forward_kernel(
     TMA: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
+    PAGE: tl.constexpr,
+    SPLIT: tl.constexpr,
 ) -> None:
-    item = tl.program_id(0) // (TILE // BLOCK)
+    """With SPLIT, `splits` programs share a block's keys, and each writes its sum to its own copy of the output."""
+    program = tl.program_id(0)
+    if SPLIT:
+        split = program % splits
+        program //= splits
+        out_data += split * (out_split * UNIT)
+    item = program // (TILE // BLOCK)
     if item >= count_items(table, heads):
         return
     tile = read_item(table, item, heads)
-    row = tile.row + TILE - BLOCK - tl.program_id(0) % (TILE // BLOCK) * BLOCK
+    row = tile.row + TILE - BLOCK - program % (TILE // BLOCK) * BLOCK
     if row >= tile.queries:
         return
     keys, values = operand(k_data, k_row, k_head, UNIT), operand(v_data, v_row, v_head, UNIT)
@@ -71,11 +86,21 @@ def forward_kernel(
     walk = walk_keys(sight, position, BLOCK, STEP)
     held, survey = hold(terms, tile, tile.head, position, BLOCK, False)
     total = tl.zeros([BLOCK, V_WIDTH], tl.float32)
-    for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
+    first, end = 0, tl.where(is_blank(tile), 0, steps_of(walk))
+    if SPLIT:
+        share = tl.cdiv(end, splits)
+        first, end = split * share, tl.minimum(split * share + share, end)
+    if PAGE:
+        pages = pages_of(Paging(page_ids, page_offsets), tile.sequence)
+    for step in range(first, end):
         at = tile_at(walk, step)
         fetched, survey = fetch(terms, held, survey, at, BLOCK, STEP, False, PTX)
-        k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
-        v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+        if PAGE:
+            k = load_paged_tile(keys, k_page * UNIT, pages, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, PAGE)
+            v = load_paged_tile(values, v_page * UNIT, pages, key_span, at * STEP, STEP, V_DIM, V_WIDTH, PAGE)
+        else:
+            k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
+            v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
         half = tl.dot(q, k.T, input_precision=PRECISION) * half_alpha
         half = rescore(half, terms, held, fetched, False, PTX)
         if needs_mask(walk, at):

@@ -17,8 +17,10 @@ from ..common.launcher import Launcher, Options
 from ..common.mask import mask_kind, mask_scalars
 from ..common.scale import scale_arguments
 from ..common.schedule import table_for
+from ..common.split import key_splits
 from ..common.target import TRITON_VERSION, Target, target_of
 from . import tuning
+from .add_splits import add_splits
 from .backward import backward_kernel
 from .forward import forward_kernel
 from .score.terms import Terms, collect_gradients, dense_terms, prepare_terms, schedule_for
@@ -40,8 +42,8 @@ def refusal(call: Call, backward: bool) -> str | None:
         return "the kernels take bf16, fp16 and fp32, not fp64"
     if q.dtype == torch.bfloat16 and target.vendor == "interpreter":
         return "Triton's interpreter computes bf16 wrongly"
-    if max(q.shape[2], call.v.shape[2]) > _WIDEST_HEAD:
-        return f"the head dims are {q.shape[2]} and {call.v.shape[2]}, and the kernels take at most {_WIDEST_HEAD}"
+    if max(q.shape[2], call.v.shape[-1]) > _WIDEST_HEAD:
+        return f"the head dims are {q.shape[2]} and {call.v.shape[-1]}, and the kernels take at most {_WIDEST_HEAD}"
     if backward and call.batch.delta_offsets is not None:
         return "the kernels have no backward for delta queries"
     return None
@@ -59,12 +61,38 @@ class _Plan(NamedTuple):
     terms: Terms | None
 
 
+class _Extras(NamedTuple):
+    """The arguments of each sort that one kernel takes after those common to all."""
+
+    operands: tuple[Tensor | None, ...] = ()
+    strides: tuple[int, ...] = ()
+    scalars: tuple[int, ...] = ()
+    constants: tuple[Any, ...] = ()
+
+
+_NO_EXTRAS = _Extras()
+
+
 def forward(call: Call) -> Tensor:
     q = call.q
-    out = q.new_empty((q.shape[0], q.shape[1], call.v.shape[2]))
+    out = q.new_empty((q.shape[0], q.shape[1], call.v.shape[-1]))
     plan = _plan(call, (q, call.k, call.v), None)
     block, step = plan.config[:2]
-    _launch(forward_kernel, plan, (block, step, step), (out,), q.shape[1], (plan.table.shape[0] - 1) * q.shape[1])
+    splits = key_splits(call)
+    partials = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
+    page, page_strides = 0, (0, 0)
+    if call.batch.pages is not None:
+        q, k, v = plan.inputs
+        page, page_strides = k.shape[1], (k.stride(0), v.stride(0))
+        # Page ids take a stage of the pipeline before each stage of keys.
+        plan = plan._replace(inputs=(q, k[0], v[0]), config=plan.config._replace(stages=2 * plan.config.stages - 1))
+    extras = _Extras(call.batch.pages or (None, None), (*page_strides, out.numel()), (splits,), (page, splits > 1))
+    items = (plan.table.shape[0] - 1) * q.shape[1] * splits
+    _launch(
+        forward_kernel, plan, (block, step, step), (out if splits == 1 else partials[0],), q.shape[1], items, extras
+    )
+    if splits > 1:
+        add_splits(partials, out)
     return out
 
 
@@ -101,7 +129,7 @@ def _plan(call: Call, inputs: tuple[Tensor, ...], grads: Grads | None) -> _Plan:
     assert target is not None
     inputs = tuple(_with_short_strides(x) for x in inputs)
     tma = _uses_tma(call.enable_tma, target, inputs)
-    key = (target, grads is not None, q.element_size(), _width(max(q.shape[2], call.v.shape[2])), tma)
+    key = (target, grads is not None, q.element_size(), _width(max(q.shape[2], call.v.shape[-1])), tma)
     if score is None:
         return _Plan(call, target, inputs, tma, tuning.config_for(*key), table_for(call), None)
     config = tuning.scoring_config_for(*key, sum(x.element_size() for x in dense_terms(score)))
@@ -110,7 +138,13 @@ def _plan(call: Call, inputs: tuple[Tensor, ...], grads: Grads | None) -> _Plan:
 
 
 def _launch(
-    kernel: Launcher, plan: _Plan, heights: tuple[int, ...], outputs: tuple[Tensor, ...], heads: int, items: int
+    kernel: Launcher,
+    plan: _Plan,
+    heights: tuple[int, ...],
+    outputs: tuple[Tensor, ...],
+    heads: int,
+    items: int,
+    extras: _Extras = _NO_EXTRAS,
 ) -> None:
     """`heights` has the rows of a tile of each input, as often as the kernel takes it. An item is TILE rows."""
     call, target, inputs, tma, config, table, terms = plan
@@ -121,29 +155,37 @@ def _launch(
             describe(TensorDescriptor, x, rows, _width(x.shape[2])) for x, rows in zip(sources, heights, strict=True)
         )
     strides = [stride for x in inputs + outputs for stride in (x.stride(0), x.stride(1) if x.shape[1] > 1 else 0)]
+    strides += extras.strides
     unit = math.gcd(16 // q.element_size(), *strides)
 
     scales, constant_scale, scale_kind = scale_arguments(call)
     if call.score is not None and call.score.dropout_pr > 0:
         gain = 1 / (1 - call.score.dropout_pr)
         scales, constant_scale = None if scales is None else scales * gain, constant_scale * gain
-    qk_dim, v_dim = q.shape[2], call.v.shape[2]
-    heads_per_key = q.shape[1] // call.k.shape[1]
+    qk_dim, v_dim = q.shape[2], call.v.shape[-1]
+    heads_per_key = q.shape[1] // inputs[1].shape[1]
     problem = (qk_dim, _width(qk_dim), v_dim, _width(v_dim), heads_per_key, unit, mask_kind(call), scale_kind)
     arithmetic = (uses_fast_tanh(target, q.dtype), _precision(target, q.dtype), target.vendor == "cuda")
     kernel(
         q.get_device(),
         items * (SCHEDULE_TILE // config.block),
-        (table, scales, terms, *sources, *outputs),
-        (*[stride // unit for stride in strides], *mask_scalars(call), heads, call.alpha / 2, constant_scale),
-        (*problem, *arithmetic, tma, config.block, config.step),
+        (table, scales, terms, *sources, *outputs, *extras.operands),
+        (
+            *[stride // unit for stride in strides],
+            *mask_scalars(call),
+            heads,
+            call.alpha / 2,
+            constant_scale,
+            *extras.scalars,
+        ),
+        (*problem, *arithmetic, tma, config.block, config.step, *extras.constants),
         Options(config.warps, config.stages, config.registers),
     )
 
 
 def _with_short_strides(x: Tensor) -> Tensor:
-    row, _, column = x.stride()
-    if (column == 1 or x.shape[2] == 1) and row < _LONGEST_ROW_STRIDE:
+    row, _, column = x.stride()[-3:]
+    if (column == 1 or x.shape[-1] == 1) and row < _LONGEST_ROW_STRIDE:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -168,6 +210,8 @@ def _uses_tma(wanted: bool | None, target: Target, inputs: tuple[Tensor, ...]) -
         obstacle = "this GPU has no TMA"
     elif TRITON_VERSION < (3, 5):
         obstacle = "TMA needs Triton 3.5 or newer"
+    elif inputs[1].dim() == 4:
+        obstacle = "the portable kernels gather paged keys row by row"
     elif not all(map(is_describable, inputs)):
         obstacle = "TMA needs addresses and strides that are positive multiples of 16 bytes"
     else:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..common.descriptor import coordinates
+from ..common.paging import page_at
 
 
 class Operand(NamedTuple):
@@ -60,6 +61,26 @@ def load_tile(
         addresses, inside = _addresses(x, span, row, ROWS, DIM, WIDTH)
         values = tl.load(addresses, inside, 0.0)
     return values
+
+
+@triton.jit
+def load_paged_tile(
+    x: Operand,
+    page_stride: tl.tensor,
+    pages: tl.tensor,
+    span: Span,
+    row: tl.tensor,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> tl.tensor:
+    """As `load_tile`, where x is a cache's first page and `pages` points at the sequence's page ids."""
+    rows = row + tl.arange(0, ROWS)
+    columns = tl.arange(0, WIDTH)[None, :]
+    page = page_at(pages, rows, span.length, PAGE).to(tl.int64)
+    starts = x.data + span.head * x.head_stride + page * page_stride + (rows % PAGE).to(tl.int64) * x.row_stride
+    return tl.load(starts[:, None] + columns, (rows < span.length)[:, None] & (columns < DIM), 0.0)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...._call import Call, Grads, Score
-from ...common.schedule import build, table_for
+from ...common.schedule import table_for
 from . import position, time
 from .dense import Dense, describe_dense
 from .dropout import DRAWS, Dropout
@@ -33,7 +33,7 @@ def dense_terms(score: Score) -> list[Tensor]:
 def schedule_for(call: Call, score: Score) -> Tensor:
     """A schedule built earlier does not know that no sequence may be longer than a dense term."""
     sizes = [x.shape[3] for x in dense_terms(score)]
-    return build(call.batch, call.q.shape[0], call.k.shape[0], min(sizes)) if sizes else table_for(call)
+    return table_for(call, min(sizes)) if sizes else table_for(call)
 
 
 def prepare_terms(call: Call, score: Score, schedule: Tensor, step: int, grads: Grads | None) -> Terms:
