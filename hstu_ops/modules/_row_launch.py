@@ -18,12 +18,12 @@ class Tiling(NamedTuple):
     programs_per_processor: int = 0  # a kernel that sums over rows loops over tiles; 0 is a program for each
 
 
-# 12 programs make whole waves whether a processor holds 1, 2, 3, 4 or 6 at once.
+# 24 programs make whole waves whether a processor holds 1, 2, 3, 4 or 6 at once.
 TILINGS = {
     "norm_forward": Tiling(2048, 16),
-    "norm_backward": Tiling(1024, 8, 12),
-    "gate_forward": Tiling(1024, 8),
-    "gate_backward": Tiling(1024, 8, 12),
+    "norm_backward": Tiling(1024, 16, 24),
+    "gate_forward": Tiling(1024, 16),
+    "gate_backward": Tiling(512, 16, 24),
 }
 
 
