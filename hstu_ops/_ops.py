@@ -37,6 +37,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 
 from hstu_ops import _checks, _dispatch, _replay
 from hstu_ops._call import MAX_ROWS, Batch, Call, Grads, Mask, Pages, Score, schedule_shape
@@ -415,7 +416,16 @@ class _Attention(torch.autograd.Function):
 _apply_plain = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
 
 
+def refuse_tangents(args: Sequence[Any]) -> None:
+    """PyTorch would drop them without a word."""
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in args if isinstance(x, Tensor)
+    ):
+        raise NotImplementedError("hstu_ops does not support forward-mode differentiation")
+
+
 def _plain_autograd(args: Sequence[Any]) -> Tensor:
+    refuse_tangents(args)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
         return _apply_plain(None, *args)
     return _forward(*args)
@@ -424,6 +434,7 @@ def _plain_autograd(args: Sequence[Any]) -> Tensor:
 def _autograd(keyset: DispatchKeySet, *args: Any) -> Tensor:
     if keyset.raw_repr() in _PLAIN_AUTOGRAD:
         return _plain_autograd(args)
+    refuse_tangents(args)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
         return _Attention.apply(keyset, *args)
     return _below_autograd(keyset, args)

@@ -42,8 +42,11 @@ def remember(key: tuple[Any, ...], replay: Replay) -> None:
 def can_record(
     key: tuple[Any, ...], max_seq_len: int, alpha: float, q: Tensor, k: Tensor, v: Tensor, *rest: Any
 ) -> bool:
-    """Not twice, and not if an index tensor gets copied: a replay would be given the original."""
-    return key not in _replays and all(x.is_contiguous() for x in rest if isinstance(x, Tensor))
+    """Not twice, and not if an index tensor gets copied: a replay would be given the original.
+
+    A tensor of one element is contiguous at any stride, and a longer one with that stride has the same signature.
+    """
+    return key not in _replays and all(x.is_contiguous() and x.stride(-1) == 1 for x in rest if isinstance(x, Tensor))
 
 
 def forward(

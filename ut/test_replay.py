@@ -76,6 +76,14 @@ def test_a_changed_argument_is_not_replayed(name, change):
         assert torch.equal(hstu_ops.hstu_mha(**each), by_full_path(each))
 
 
+@pytest.mark.parametrize("strided", [every_other, lambda targets: targets[0].expand(len(targets))])
+def test_strided_targets_after_a_batch_of_one(strided):
+    for lengths in [90], [50, 20, 70]:
+        call = make_call(lengths)
+        call["num_targets"] = strided(call["seq_offsets"].diff() // 4)
+        assert torch.equal(hstu_ops.hstu_mha(**call), by_full_path(call))
+
+
 @pytest.mark.parametrize("name", ["k", "v", "num_targets"])
 def test_a_short_tensor_is_still_refused(name):
     call = make_call([200, 7])

@@ -38,6 +38,7 @@ _SCHEMA = (
 def run_layer(x: Tensor, weights: Weights, options: Options, attention: Sequence[Any]) -> Tensor:
     """Run the op. `attention` comes from `op_arguments`, and its q, k and v are ignored."""
     rest = *attention[: _QKV.start], *attention[_QKV.stop :]
+    _ops.refuse_tangents((x, *weights, *rest))
     return torch.ops.hstu_ops.layer.default(x, *weights, *options, *rest)[0]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from .target import INTERPRETED
 
 _SCALAR_TYPES = (tl.int32, tl.int64, tl.float32)
+_ON_AMD = torch.version.hip is not None
 
 
 class Options(NamedTuple):
@@ -79,6 +80,8 @@ class Launcher:
             if isinstance(operand, Tensor):
                 address = operand.data_ptr()
                 traits += (operand.dtype, address % 16 == 0)
+                if _ON_AMD:  # where Triton uses 32-bit offsets into smaller buffers
+                    traits.append(operand.untyped_storage().nbytes() < 2**31)
                 operand = address
             elif operand is None:
                 traits.append(None)
