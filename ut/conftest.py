@@ -59,3 +59,12 @@ def release_gpu_memory():
     """Hands a large test's memory back, since other workers share the GPU."""
     yield
     torch.cuda.empty_cache()
+
+
+def pytest_runtest_teardown():
+    """After a fault on the GPU every later test in the process would fail too, so have xdist start another."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
