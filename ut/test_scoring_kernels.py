@@ -115,10 +115,10 @@ def test_one_delta_row_after_many_tiles_of_times(backend, variant):
 @pytest.mark.usefixtures("release_gpu_memory")
 @on_variants([DENSE_BIAS], [POINTERS])
 def test_dense_bias_past_two_billion_elements(backend, variant):
-    inputs = make_inputs(Case(variant, (30, 30), kv_heads=1))
+    inputs = make_inputs(Case(variant, (32, 30), kv_heads=1))
     bias = torch.randn(2, 1, 32, 32, device=DEVICE).to(variant.dtype)
     storage = bias.new_empty(2**31 + 2**27)
-    spread = storage.as_strided(bias.shape, (32, 0, 2**26 + 2**23 // 2, 1)).copy_(bias)
+    spread = storage.as_strided(bias.shape, (32, 0, 2**26 + 2**22, 1)).copy_(bias)
     expected = run(backend, inputs | {"attn_bias": bias})
     for name, result in run(backend, inputs | {"attn_bias": spread}).items():
         assert torch.equal(result, expected[name])

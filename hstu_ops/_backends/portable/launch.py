@@ -129,10 +129,10 @@ def _plan(call: Call, inputs: tuple[Tensor, ...], grads: Grads | None) -> _Plan:
     assert target is not None
     inputs = tuple(_with_short_strides(x) for x in inputs)
     tma = _uses_tma(call.enable_tma, target, inputs)
-    key = (target, grads is not None, q.element_size(), _width(max(q.shape[2], call.v.shape[-1])), tma)
+    key = (target, grads is not None, q.element_size(), _width(max(q.shape[2], call.v.shape[-1])))
     if score is None:
-        return _Plan(call, target, inputs, tma, tuning.config_for(*key), table_for(call), None)
-    config = tuning.scoring_config_for(*key, sum(x.element_size() for x in dense_terms(score)))
+        return _Plan(call, target, inputs, tma, tuning.config_for(*key, tma), table_for(call), None)
+    config = tuning.scoring_config_for(*key, bool(dense_terms(score)))
     table = schedule_for(call, score)
     return _Plan(call, target, inputs, tma, config, table, prepare_terms(call, score, table, config.step, grads))
 

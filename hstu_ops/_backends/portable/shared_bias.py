@@ -13,7 +13,6 @@ from ..common.scale import Scale, query_factors
 from ..common.schedule import TILE, count_items, is_blank, read_item
 from ..common.walk import steps_before, walk_keys
 from .score.hook import add_gradients, fetch, hold, rescore
-from .score.terms import Terms
 from .tile_io import Span, load_tile, operand
 
 
@@ -21,7 +20,7 @@ from .tile_io import Span, load_tile, operand
 def shared_bias_kernel(
     table: tl.tensor,
     scales: tl.tensor,
-    terms: Terms,
+    terms: tl.tuple,  # `Terms`, with a bias_grad
     q_data: tl.tensor,
     k_data: tl.tensor,
     v_data: tl.tensor,

@@ -32,14 +32,14 @@ def config_for(target: Target, backward: bool, itemsize: int, width: int, tma: b
 
 
 @cache
-def scoring_config_for(
-    target: Target, backward: bool, itemsize: int, width: int, tma: bool, dense_bytes: int
-) -> Config:
-    """For calls with terms on the score. `dense_bytes` is what the dense terms hold for each pair."""
+def scoring_config_for(target: Target, backward: bool, itemsize: int, width: int, dense: bool) -> Config:
+    """For calls with terms on the score, which need registers, so steps are short. Only sm_90's were measured."""
     if target.capability == 90 and itemsize == 2 and width <= 128:
         return Config(64, 32, 4, 3, None if backward or width < 128 else 168)
     block, step, warps, stages, _ = _default(target, backward, itemsize, width)
-    return Config(block, min(step, 16 if backward and itemsize == 4 else 32), warps, stages)
+    # Dense terms pass through shared memory, and an fp32 backward is slow to compile.
+    cramped = (dense and 0 < target.shared_bytes < 128 << 10) or (backward and itemsize == 4)
+    return Config(block, min(step, 16 if cramped else 32), warps, stages)
 
 
 def _default(target: Target, backward: bool, itemsize: int, width: int) -> Config:

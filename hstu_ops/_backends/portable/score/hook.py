@@ -17,14 +17,14 @@ from .dropout import is_kept, read_seed
 from .position import add_position_gradient, position_bias
 from .tables import halved
 from .terms import Terms
-from .time import HeldTimes, Survey, TileTimes, add_time_bias, add_time_gradient, held_times, no_survey, tile_times
+from .time import Survey, TileTimes, add_time_bias, add_time_gradient, held_times, no_survey, tile_times
 
 
 class Held(NamedTuple):
     tile: Tile
     head: tl.tensor  # of q
     first: tl.tensor  # the first held row's position in the sequence
-    times: HeldTimes
+    times: tl.tensor
     seed: tl.tuple
 
 

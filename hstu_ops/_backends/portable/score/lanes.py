@@ -2,10 +2,14 @@
 
 A warp holds 16 rows. Lane `4 * g + t` holds rows g and g + 8 of them, and columns 2t and 2t + 1 of every 8. Under any
 other layout these functions give the same results, and the compiler moves the data.
+
+Never use `tl.sum` on this view: where a lane's slots lie in two warps, Triton 3.6 reads shared memory it never wrote.
 """
 
 import triton
 import triton.language as tl
+
+_MOST_SLOT_BITS = tl.constexpr(6)  # for 128 columns
 
 
 @triton.jit
@@ -17,10 +21,25 @@ def by_lane(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _even_and_odd(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(x.reshape(x.shape[0], 32, x.shape[2] // 2, 2))
+
+
+@triton.jit
 def slot(x: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
-    """One slot of each lane, of 32-bit values. The sum compiles to nothing."""
-    chosen = tl.where(tl.arange(0, x.shape[2])[None, None, :] == SLOT, x.to(tl.int32, bitcast=True), 0)
-    return tl.sum(chosen, 2).to(x.dtype, bitcast=True)
+    for bit in tl.static_range(_MOST_SLOT_BITS):
+        if x.shape[2] > 1:
+            x = _even_and_odd(x)[(SLOT >> bit) & 1]
+    return x.reshape(x.shape[0], 32)
+
+
+@triton.jit
+def sum_of_slots(x: tl.tensor) -> tl.tensor:
+    for _ in tl.static_range(_MOST_SLOT_BITS):
+        if x.shape[2] > 1:
+            even, odd = _even_and_odd(x)
+            x = even + odd
+    return x.reshape(x.shape[0], 32)
 
 
 @triton.jit

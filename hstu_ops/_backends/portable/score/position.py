@@ -128,6 +128,22 @@ def _share_of_run(values: tl.tensor, g: tl.tensor, t: tl.tensor, RUN: tl.constex
 
 
 @triton.jit
+def _trade(earlier: tl.tensor, later: tl.tensor, takes_later: tl.tensor, partner: tl.tensor) -> tl.tensor:
+    """Each lane keeps one of two sums, and adds its partner's share of that one."""
+    return tl.where(takes_later, later, earlier) + tl.gather(tl.where(takes_later, earlier, later), partner, 1)
+
+
+@triton.jit
+def _share_of_two_runs(values: tl.tensor, g: tl.tensor, t: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    if RUN < values.shape[2] // 4:
+        earlier, later = _share_of_run(values, g, t, RUN), _share_of_run(values, g, t, RUN + 1)
+        total = _trade(earlier, later, (g & 2) != 0, ((g + 2) & 7) * 4 + ((t + 1) & 3))
+    else:
+        total = tl.zeros(g.shape, tl.float32)
+    return total
+
+
+@triton.jit
 def add_position_gradient(
     position: Position, grad: PositionGrad, head: tl.tensor, distance: tl.tensor, dscores: tl.tensor
 ) -> None:
@@ -135,12 +151,8 @@ def add_position_gradient(
     values = by_lane(dscores)
     warps, lanes = warps_and_lanes(values)
     g, t = lanes >> 2, lanes & 3
-    # Lanes 2 rows down and 2 columns on share their diagonals. Of each two runs, they take turns to sum one.
-    takes_later = (g & 2) != 0
-    first = _corner(position, head, distance) + ((g & 2) * 4 + ((2 * t - g) & 7) - 16 * warps)
-    for run in tl.static_range(-2, dscores.shape[1] // 8, 2):
-        earlier, later = _share_of_run(values, g, t, run), _share_of_run(values, g, t, run + 1)
-        total = tl.where(takes_later, later, earlier)
-        total += tl.gather(tl.where(takes_later, earlier, later), ((g + 2) & 7) * 4 + ((t + 1) & 3), 1)
-        total += tl.gather(total, lanes ^ 18, 1)
-        add_to(grad.sums, first + 8 * run, total, g < 4)
+    # Four lanes, each 2 rows down and 2 columns on from the last, share their diagonals. Each sums one of four runs.
+    first = _corner(position, head, distance) + ((g & 6) * 4 + ((2 * t - g) & 7) - 16 * warps)
+    for run in tl.static_range(-2, dscores.shape[1] // 8, 4):
+        earlier, later = _share_of_two_runs(values, g, t, run), _share_of_two_runs(values, g, t, run + 2)
+        add_to(grad.sums, first + 8 * run, _trade(earlier, later, g >= 4, lanes ^ 18), None)

@@ -17,7 +17,7 @@ class Strips(NamedTuple):
 
 
 def build_strips(times: Tensor, schedule: Tensor, sequences: int, step: int) -> Strips:
-    count = times.shape[0] // step + sequences + 1  # the last is only ever prefetched
+    count = times.shape[0] // step + sequences
     strips = Strips(times.new_empty((count, step)), times.new_empty((count, 2)))
     _strips_kernel(times.get_device(), schedule.shape[0] - 1, (schedule, times, *strips), (), (step,), Options(1))
     return strips
@@ -48,11 +48,7 @@ def _strips_kernel(
 
 @triton.jit
 def read_strip(strips: Strips, tile: Tile, at: tl.tensor, STEP: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    strip = strips.times + _number(tile, at, STEP) * STEP
-    if PTX:
-        ahead = strip + STEP + tl.arange(0, STEP)
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [ahead], tl.int32, False, 1)
-    return read(along(strip, STEP, 1), PTX)
+    return read(along(strips.times + _number(tile, at, STEP) * STEP, STEP, 1), PTX)
 
 
 @triton.jit

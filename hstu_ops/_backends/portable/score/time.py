@@ -17,19 +17,23 @@ from .buckets import (
     BUCKETS,
     INT32_BUCKETS,
     bias_of_gap,
-    bias_of_level,
     bucket_of,
     build_tables,
-    least_gap,
     level_of,
+    read_stair,
     table_of,
 )
-from .lanes import by_lane, slot, warps_and_lanes
+from .lanes import by_lane, slot, sum_of_slots, warps_and_lanes
 from .strips import Strips, build_strips, read_ranges, read_strip
 from .sums import add_to, new_sums, read_sums
 
 _SURVEYED = tl.constexpr(32)
 _CHUNK = tl.constexpr(1024)
+# The kinds of tiles. They are bits, as comparisons with numbers would become a slow jump table.
+_ONE_LEVEL = tl.constexpr(1)
+_TWO_LEVELS = tl.constexpr(2)
+_NARROW_GAPS = tl.constexpr(4)  # more levels, with gaps that fit an int32
+_WIDE_GAPS = tl.constexpr(0)
 
 
 class Time(NamedTuple):
@@ -45,21 +49,15 @@ class TimeGrad(NamedTuple):
     last_copy: tl.tensor  # one under a power of two
 
 
-class HeldTimes(NamedTuple):
-    each: tl.tensor
-    least: tl.tensor
-    greatest: tl.tensor
-
-
 class Survey(NamedTuple):
     first: tl.tensor  # the first tile that it covers
-    levels: tl.tensor  # each tile's highest in the upper 16 bits, and how far below that its lowest is
+    findings: tl.tensor  # for each tile, 8 times its highest level, plus its kind
 
 
 class TileTimes(NamedTuple):
     streamed: tl.tensor
     highest: tl.tensor  # level
-    spread: tl.tensor
+    kind: tl.tensor
     edge: tl.tensor  # the least gap of the highest level
     above: tl.tensor  # its bias
     below: tl.tensor  # that of the level below
@@ -104,13 +102,13 @@ def _collect_time_kernel(
 
 
 @triton.jit
-def held_times(time: Time, tile: Tile, first: tl.tensor, BLOCK: tl.constexpr, KEYS_HELD: tl.constexpr) -> HeldTimes:
+def held_times(time: Time, tile: Tile, first: tl.tensor, BLOCK: tl.constexpr, KEYS_HELD: tl.constexpr) -> tl.tensor:
     from_end = tl.minimum(first + tl.arange(0, BLOCK) - tile.length, -1)
     if KEYS_HELD:
         times = tl.load(time.key_times + (tile.start + tile.length) + from_end)
     else:
         times = tl.load(time.query_times + (tile.query_start + tile.queries) + from_end)
-    return HeldTimes(times[:, None], tl.min(times), tl.max(times))
+    return times
 
 
 @triton.jit
@@ -123,7 +121,7 @@ def tile_times(
     time: Time,
     tile: Tile,
     head: tl.tensor,
-    held: HeldTimes,
+    held: tl.tensor,
     survey: Survey,
     at: tl.tensor,
     STEP: tl.constexpr,
@@ -132,35 +130,32 @@ def tile_times(
 ) -> tuple[TileTimes, Survey]:
     table = table_of(time.tables, head)
     strips = time.query_strips if KEYS_HELD else time.key_strips
-    first, levels = at & -_SURVEYED, survey.levels
-    tiles = first + tl.arange(0, _SURVEYED)
+    first, findings = at & -_SURVEYED, survey.findings
+    lanes = tl.arange(0, _SURVEYED)
     if first != survey.first:
-        least, greatest = read_ranges(strips, tile, tiles, STEP, PTX)
-        lowest = level_of(table, least - held.greatest if KEYS_HELD else held.least - greatest, PTX)
-        highest = level_of(table, greatest - held.least if KEYS_HELD else held.greatest - least, PTX)
-        levels = highest * 65536 + ((highest - lowest) & 0xFFFF)
-    own = tl.sum(tl.where(tiles == at, levels, 0))
-    level = own >> 16
-    above, below = bias_of_level(table, level, PTX), bias_of_level(table, level - 1, PTX)
-    streamed, edge = read_strip(strips, tile, at, STEP, PTX), least_gap(table, level, PTX)
-    return TileTimes(streamed, level, own & 0xFFFF, edge, above, below), Survey(first, levels)
+        least, greatest = read_ranges(strips, tile, first + lanes, STEP, PTX)
+        own_least, own_greatest = tl.min(held), tl.max(held)
+        lowest = level_of(table, least - own_greatest if KEYS_HELD else own_least - greatest, PTX)
+        highest = level_of(table, greatest - own_least if KEYS_HELD else own_greatest - least, PTX)
+        kind = tl.where(tl.maximum(highest, -lowest) < INT32_BUCKETS, _NARROW_GAPS, _WIDE_GAPS)
+        kind = tl.where(lowest == highest, _ONE_LEVEL, tl.where(lowest + 1 == highest, _TWO_LEVELS, kind))
+        findings = highest * 8 + kind
+    found = tl.sum(tl.where(lanes == at - first, findings, 0))
+    edge, above, below = read_stair(table, found >> 3, PTX)
+    streamed = read_strip(strips, tile, at, STEP, PTX)
+    return TileTimes(streamed, found >> 3, found & 7, edge, above, below), Survey(first, findings)
 
 
 @triton.jit
-def _on_highest_level(held: HeldTimes, times: TileTimes, KEYS_HELD: tl.constexpr) -> tl.tensor:
+def _on_highest_level(held: tl.tensor, times: TileTimes, KEYS_HELD: tl.constexpr) -> tl.tensor:
     # A thread has few rows and many columns, so the edge goes to the rows' side.
-    return held.each + times.edge <= times.streamed if KEYS_HELD else held.each - times.edge >= times.streamed
+    return held[:, None] + times.edge <= times.streamed if KEYS_HELD else held[:, None] - times.edge >= times.streamed
 
 
 @triton.jit
-def _fits_int32(times: TileTimes) -> tl.tensor:
-    return (times.highest < INT32_BUCKETS) & (times.spread - times.highest < INT32_BUCKETS)
-
-
-@triton.jit
-def _gaps(held: HeldTimes, times: TileTimes, dtype: tl.constexpr) -> tl.tensor:
+def _gaps(held: tl.tensor, times: TileTimes, dtype: tl.constexpr) -> tl.tensor:
     """Up to their sign."""
-    return held.each.to(dtype) - times.streamed.to(dtype)
+    return held[:, None].to(dtype) - times.streamed.to(dtype)
 
 
 @triton.jit
@@ -168,19 +163,19 @@ def add_time_bias(
     half: tl.tensor,
     time: Time,
     head: tl.tensor,
-    held: HeldTimes,
+    held: tl.tensor,
     times: TileTimes,
     KEYS_HELD: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    if times.spread == 0:
+    if times.kind & _ONE_LEVEL != 0:
         if PTX:  # or LLVM merges the three additions, and this branch pays a move for each
             half = tl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [half, times.above], tl.float32, True, 1)
         else:
             half += times.above
-    elif times.spread == 1:
+    elif times.kind & _TWO_LEVELS != 0:
         half += tl.where(_on_highest_level(held, times, KEYS_HELD), times.above, times.below)
-    elif _fits_int32(times):
+    elif times.kind & _NARROW_GAPS != 0:
         half += bias_of_gap(table_of(time.tables, head), _gaps(held, times, tl.int32), PTX)
     else:
         half += bias_of_gap(table_of(time.tables, head), _gaps(held, times, tl.int64), PTX)
@@ -192,7 +187,7 @@ def add_time_gradient(
     time: Time,
     grad: TimeGrad,
     head: tl.tensor,
-    held: HeldTimes,
+    held: tl.tensor,
     times: TileTimes,
     dscores: tl.tensor,
     PTX: tl.constexpr,
@@ -202,16 +197,16 @@ def add_time_gradient(
     warps, lanes = warps_and_lanes(values)
     copies = grad.last_copy + 1
     first = head * BUCKETS * copies + (((tl.program_id(0) * values.shape[0] + warps) * 32 + lanes) & grad.last_copy)
-    if times.spread == 0:
-        add_to(grad.sums, first + tl.abs(times.highest) * copies, tl.sum(values, 2), None)
-    elif times.spread == 1:
+    if times.kind & _ONE_LEVEL != 0:
+        add_to(grad.sums, first + tl.abs(times.highest) * copies, sum_of_slots(values), None)
+    elif times.kind & _TWO_LEVELS != 0:
         higher = _on_highest_level(held, times, False)
         above, below = by_lane(tl.where(higher, dscores, 0.0)), by_lane(tl.where(higher, 0.0, dscores))
-        add_to(grad.sums, first + tl.abs(times.highest) * copies, tl.sum(above, 2), None)
-        add_to(grad.sums, first + tl.abs(times.highest - 1) * copies, tl.sum(below, 2), None)
+        add_to(grad.sums, first + tl.abs(times.highest) * copies, sum_of_slots(above), None)
+        add_to(grad.sums, first + tl.abs(times.highest - 1) * copies, sum_of_slots(below), None)
     else:
         # Choosing by dscores also gives the buckets its layout.
-        if _fits_int32(times):
+        if times.kind & _NARROW_GAPS != 0:
             found = tl.where(
                 dscores != 0, bucket_of(table_of(time.tables, head), _gaps(held, times, tl.int32), PTX), -1
             )
@@ -222,7 +217,8 @@ def add_time_gradient(
         # Along its upper row and back along its lower one, a lane meets runs of one bucket, and adds each run once.
         buckets = by_lane(found)
         HALF: tl.constexpr = values.shape[2] // 2
-        bucket, run = slot(buckets, 0), slot(values, 0)
+        # The product is a copy for the interpreter, whose atomics misread a strided view.
+        bucket, run = slot(buckets, 0), slot(values, 0) * 1.0
         for turn in tl.static_range(1, 2 * HALF):
             following = slot(buckets, turn if turn < HALF else 3 * HALF - 1 - turn)
             add_to(grad.sums, first + bucket * copies, run, (following != bucket) & (bucket >= 0))
