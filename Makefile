@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= auto
+BUDGET ?= 60
+SEED ?= 0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install
@@ -16,13 +18,16 @@ TORCHREC_NEEDS := $(FBGEMM) tensordict torchmetrics==1.0.3 tqdm pyre-extensions
 # The tests also compile the kernels with the oldest and newest Triton releases that each family supports.
 OTHER_TRITONS := $(if $(filter Linux,$(shell uname)),$(addprefix $(VENV)/tritons/,3.4.0 3.6.0 3.9.0))
 
-.PHONY: demo test lint format
+.PHONY: demo test fuzz lint format
 
 demo: $(VENV)/.package
 	$(BIN)/python -m hstu_ops
 
 test: $(VENV)/.tools $(OTHER_TRITONS)
 	$(if $(OTHER_TRITONS),HSTU_OPS_TEST_TRITONS=$(VENV)/tritons) $(BIN)/python -m pytest ut -n $(JOBS) --maxprocesses 8
+
+fuzz: $(VENV)/.tools
+	$(BIN)/python -m ut.fuzz --seconds $(BUDGET) --seed $(SEED)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

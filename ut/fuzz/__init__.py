@@ -1,0 +1,1 @@
+"""The fuzzer: `python -m ut.fuzz --help`. Only its workers import torch."""

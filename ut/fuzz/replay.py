@@ -1,0 +1,39 @@
+"""Every name that a printed case uses: `from ut.fuzz.replay import *`."""
+
+import torch
+
+from ut.backends import ON_GPU, Backend
+from ut.interpreter import use_interpreter
+
+if not ON_GPU:
+    use_interpreter()
+
+from ut.fuzz.cache_machine import cache_follows_its_model
+from ut.fuzz.malformed import malformed_indices_give_nan
+from ut.fuzz.properties import (
+    delta_equals_full,
+    equals_fp64,
+    linear_in_v,
+    order_does_not_matter,
+    paged_equals_full,
+    sequences_are_isolated,
+    targets_are_independent,
+)
+from ut.inputs import Case
+from ut.variants import Variant
+
+__all__ = [
+    "Backend",
+    "Case",
+    "Variant",
+    "cache_follows_its_model",
+    "delta_equals_full",
+    "equals_fp64",
+    "linear_in_v",
+    "malformed_indices_give_nan",
+    "order_does_not_matter",
+    "paged_equals_full",
+    "sequences_are_isolated",
+    "targets_are_independent",
+    "torch",
+]

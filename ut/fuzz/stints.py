@@ -1,0 +1,120 @@
+"""Plans a worker's stints. A stint keeps to one backend and one variant, so that many examples share its compiles."""
+
+import itertools
+import random
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
+
+from ut.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend
+from ut.fuzz.draws import attention_draws, cache_draws
+from ut.strategies import any_variant
+from ut.test_bias import DENSE_BIAS, EVERY_TERM, RELATIVE
+from ut.test_serving import APPENDABLE
+from ut.variants import VARIANTS
+
+QUIET = settings(
+    deadline=None,
+    database=None,
+    derandomize=False,
+    print_blob=False,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
+SHARED_VARIANTS = [*VARIANTS, RELATIVE, DENSE_BIAS, EVERY_TERM]
+# A stack names only a kernel. Under auto, a GPU serves the production shape, with the Hopper kernels where it has them.
+STACK_BACKENDS = [PYTORCH, *[Backend("triton", "triton")] * bool(PORTABLE), *[Backend("auto", "auto")] * ON_GPU]
+
+
+class Stint(NamedTuple):
+    backend: Backend
+    draws: dict  # for each property, the strategy of its arguments after the backend
+    examples: int
+    seed: int
+
+
+def stints(options, worker):
+    """Endless. Workers start at different places of one rota, so that a short run still covers every backend."""
+    rota = _rota(options)
+    rng = random.Random(f"{options.seed}/{worker}")
+    for turn in itertools.count(worker):
+        plan, backend = rota[turn % len(rota)]
+        draws = plan(backend, rng, options.shared_variants)
+        draws = {check: draw for check, draw in draws.items() if _is_wanted(check.__name__, options.properties)}
+        compiles = ON_GPU and backend != PYTORCH
+        examples = (400 if compiles else 24) if plan is _attention else (60 if compiles else 8)
+        yield Stint(backend, draws, examples, rng.getrandbits(64))
+
+
+def _rota(options):
+    rota = [(_attention, backend) for backend in (*BACKENDS, *KERNELS * 3 * ON_GPU)]
+    rota += [(_cache, backend) for backend in STACK_BACKENDS]
+    names = {
+        plan: [check.__name__ for check in plan(PYTORCH, random.Random(0), shared=True)]
+        for plan in (_attention, _cache)
+    }
+    for option, known in (
+        ("backends", sorted({backend.name for _, backend in rota})),
+        ("properties", [*names[_attention], *names[_cache]]),
+    ):
+        if unknown := [name for name in getattr(options, option) or () if name not in known]:
+            raise UnknownChoice(f"--{option} takes {', '.join(known)} on this machine, got {', '.join(unknown)}")
+    rota = [
+        (plan, backend)
+        for plan, backend in rota
+        if _is_wanted(backend.name, options.backends) and any(_is_wanted(n, options.properties) for n in names[plan])
+    ]
+    if not rota:
+        raise UnknownChoice("none of those properties runs on those backends")
+    return rota
+
+
+class UnknownChoice(Exception):
+    pass
+
+
+def _is_wanted(name, wanted):
+    return wanted is None or name in wanted
+
+
+def _attention(backend, rng, shared):
+    if shared:
+        variant = rng.choice([variant for variant in SHARED_VARIANTS if backend.serves(variant)])
+        return attention_draws(backend.adapt(variant), page_size=64, deterministic=False)
+    page_size = rng.choice((16, 32, 48, 64, 128, 256) if backend == HOPPER else (1, 7, 16, 24, 64, 256))
+    return attention_draws(backend.adapt(_new_variant(backend, rng)), page_size, deterministic=rng.random() < 0.3)
+
+
+def _cache(backend, rng, shared):
+    most_steps = 6 if backend.is_interpreted else 16
+    if backend.kernel == "auto":
+        return cache_draws("production", 64 if shared else rng.choice((16, 64, 128)), most_steps)
+    if shared and backend != PYTORCH:
+        return cache_draws("window", 4, most_steps)
+    return cache_draws(rng.choice(list(APPENDABLE)), rng.choice((1, 3, 4, 16)), most_steps)
+
+
+def _new_variant(backend, rng):
+    dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+    while True:
+        variants = _sample(any_variant(dtypes, with_score_terms=backend != HOPPER and rng.random() < 0.4), rng)
+        if backend in (TMA, HOPPER):  # they take only whole dims, which few draws have
+            variants = [replace(v, qk_dim=-(-v.qk_dim // 8) * 8, v_dim=-(-v.v_dim // 8) * 8) for v in variants]
+        if served := [variant for variant in variants if backend.serves(variant)]:
+            return rng.choice(served)
+
+
+def _sample(strategy, rng):
+    values = []
+
+    @seed(rng.getrandbits(64))
+    @settings(QUIET, max_examples=20, phases=[Phase.generate])
+    @given(strategy)
+    def collect(value):
+        values.append(value)
+
+    collect()
+    return values[5:]  # hypothesis starts with the simplest
