@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hstu_ops import hstu_mha
-from ut.backends import BACKENDS, DEVICE, HOPPER, KERNELS, ON_GPU, PYTORCH, needs_gpu, on_backends
+from ut.backends import BACKENDS, DEVICE, KERNELS, ON_GPU, PYTORCH, needs_gpu, on_backends
 from ut.harness import as_keywords, run
 from ut.inputs import Case, make_inputs
 from ut.tolerance import Expected, assert_within_bounds, expect
@@ -80,5 +80,4 @@ def test_peak_memory_is_little_more_than_the_results(backend):
     out, forward_peak = with_peak_bytes(lambda: hstu_mha(**as_keywords(inputs | backend.keywords)))
     _, backward_peak = with_peak_bytes(lambda: torch.autograd.grad(out, leaves, inputs["dout"]))
     assert forward_peak <= 1.05 * out.nbytes
-    # The Hopper kernel may also hold dq in fp32.
-    assert backward_peak <= (5.2 if backend == HOPPER else 1.05 * 3) * out.nbytes
+    assert backward_peak <= 1.05 * 3 * out.nbytes

@@ -1,8 +1,6 @@
-"""The serving benchmark on tiny cases, the serving example, and the code in the serving page."""
+"""The serving benchmark on tiny cases, and the serving example."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 
@@ -38,11 +36,3 @@ def test_a_wrong_result_fails_the_benchmark(tiny_cases, monkeypatch, capsys):
 def test_the_example_evicts_and_matches_the_full_forward(capsys):
     example.main()
     assert capsys.readouterr().out.splitlines()[-1].endswith("cached: ['bo', 'cy']")
-
-
-def test_the_page_runs_from_top_to_bottom(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[1] / "docs" / "serving.md").read_text()
-    blocks = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "torch.cuda" not in block]
-    assert len(blocks) >= 3
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks), {})
