@@ -31,7 +31,10 @@ def smallest_subnormal(dtype):
 
 
 def error_bounds(inputs, dtype, approximate_sigmoid):
-    """A bound on each result before its own last rounding. `inputs` are in fp64; the kernel was given `dtype`."""
+    """A bound on each result before its own last rounding. `inputs` are in fp64; the kernel was given `dtype`.
+
+    Inputs without `dout` get only the output's bound, in a third of the time.
+    """
     inputs = inputs | {name: inputs[name].detach().requires_grad_() for name in _bias_names(inputs)}
     rows, heads, _ = inputs["q"].shape
     group = heads // inputs["k"].shape[1]
@@ -40,7 +43,7 @@ def error_bounds(inputs, dtype, approximate_sigmoid):
     inputs["row_scales"] = scale.expand(rows).abs()
 
     # For each result: the sum of its terms' limits, and the sum of their squares.
-    shapes = {"out": inputs["dout"].shape, "dattn_scale": (rows,)}
+    shapes = {"out": inputs["v"].shape, "dattn_scale": (rows,)}
     shapes |= {f"d{name}": inputs[name].shape for name in ("q", "k", "v", *_bias_names(inputs))}
     sums = {name: inputs["q"].new_zeros(2, *shape) for name, shape in shapes.items()}
     for sequence, (start, end) in enumerate(pairwise(inputs["seq_offsets"].tolist())):
@@ -51,7 +54,8 @@ def error_bounds(inputs, dtype, approximate_sigmoid):
         sums[name] = sums[name].unflatten(2, (heads // group, group)).sum(3)
     if scale.ndim == 0:
         sums["dattn_scale"] = sums["dattn_scale"].sum(1)
-    return {name: torch.minimum(2 * linear, 8 * squared.sqrt()) for name, (linear, squared) in sums.items()}
+    names = sums if "dout" in inputs else ["out"]
+    return {name: torch.minimum(2 * sums[name][0], 8 * sums[name][1].sqrt()) for name in names}
 
 
 def _bias_names(inputs):
@@ -59,7 +63,7 @@ def _bias_names(inputs):
 
 
 def _add_sequence(sums, inputs, sequence, rows, dtype, approximate_sigmoid):
-    q, k, v, dout = (inputs[name][rows].transpose(0, 1) for name in ("q", "k", "v", "dout"))
+    q, k, v = (inputs[name][rows].transpose(0, 1) for name in ("q", "k", "v"))
     alpha, scale = inputs["alpha"], inputs["row_scales"][rows, None]
     visible, biases = _visibility_and_biases(inputs, sequence, rows, dtype)
 
@@ -73,20 +77,25 @@ def _add_sequence(sums, inputs, sequence, rows, dtype, approximate_sigmoid):
     score = torch.where(visible, alpha * q @ k.mT + sum(bias.detach() for bias in biases), 0)
     score_error = accumulation * (abs(alpha) * q.abs() @ k.abs().mT + sum(bias.detach().abs() for bias in biases))
     sigmoid = score.sigmoid()
-    slope = (sigmoid * (1 + score * (1 - sigmoid))).abs()
-    dweight, dweight_terms = (dout @ v.mT).abs(), dout.abs() @ v.abs().mT
 
     # SiLU's first derivative stays within 1.1, and its second within 0.5.
     weight_error = score.abs() * (rounding * sigmoid + sigmoid_error) + 1.1 * score_error + underflow
+    scaled_weight_error = torch.where(visible, scale * weight_error + scaled_underflow, 0)
+    for index, power in enumerate((1, 2)):
+        sums["out"][index, rows] = (scaled_weight_error**power @ v.abs() ** power).transpose(0, 1)
+    if "dout" not in inputs:
+        return
+
+    dout = inputs["dout"][rows].transpose(0, 1)
+    slope = (sigmoid * (1 + score * (1 - sigmoid))).abs()
+    dweight, dweight_terms = (dout @ v.mT).abs(), dout.abs() @ v.abs().mT
     slope_error = rounding * slope + sigmoid_error * (1 + score.abs()) + 0.5 * score_error
     dscore_error = scale * (dweight * slope_error + accumulation * dweight_terms * slope)
     dscore_error = torch.where(visible, dscore_error + scaled_underflow * max(1, 1 / abs(alpha or 1)), 0)
-    scaled_weight_error = torch.where(visible, scale * weight_error + scaled_underflow, 0)
     weight_error = torch.where(visible, weight_error, 0)
 
     for index, power in enumerate((1, 2)):
         weights, dscores = scaled_weight_error**power, dscore_error**power
-        sums["out"][index, rows] = (weights @ v.abs() ** power).transpose(0, 1)
         sums["dv"][index, rows] = (weights.mT @ dout.abs() ** power).transpose(0, 1)
         sums["dq"][index, rows] = (dscores @ (alpha * k).abs() ** power).transpose(0, 1)
         sums["dk"][index, rows] = (dscores.mT @ (alpha * q).abs() ** power).transpose(0, 1)

@@ -13,7 +13,7 @@ from ut.backends import DEVICE, KERNELS, ON_GPU, SCORING_BACKENDS, needs_gpu, on
 from ut.harness import as_keywords, capture, poisoned_allocations, run_forward
 from ut.inputs import Case, make_inputs
 from ut.strategies import cases, draw_size
-from ut.tolerance import assert_nearly_equal, assert_within_bounds, expect
+from ut.tolerance import assert_nearly_equal, assert_within_bounds, expect_out
 from ut.variants import CAUSAL, HALF_GROUPS, PAPER_DIMS, ROW_SCALED, SCORE_TERMS, WIDEST, WINDOW
 
 PER_QUERY = ("q", "attn_scale", "query_times")
@@ -37,7 +37,7 @@ def run_delta(backend, inputs, **keywords):
 
 
 def assert_is_last_rows(out, case, counts):
-    expected = expect(make_inputs(case))["out"].rows(last_rows(case, counts))
+    expected = expect_out(make_inputs(case)).rows(last_rows(case, counts))
     assert_within_bounds({"out": out}, {"out": expected}, f"the last {counts} rows of {case}")
 
 

@@ -6,7 +6,7 @@ import torch
 
 from hstu_ops._reference import reference_hstu_mha
 from ut.error_bounds import error_bounds, smallest_subnormal, unit_roundoff
-from ut.harness import differentiate, run
+from ut.harness import as_keywords, differentiate, run
 from ut.inputs import make_inputs
 
 RELATIVE_ERROR_LIMITS = {torch.bfloat16: 3e-3, torch.float16: 7e-4, torch.float32: 5e-6}
@@ -31,10 +31,18 @@ def expect(inputs):
         for name, value in inputs.items()
         if isinstance(value, torch.Tensor)
     }
-    results = differentiate(reference_hstu_mha, inputs | precise)
+    if "dout" in inputs:
+        results = differentiate(reference_hstu_mha, inputs | precise)
+    else:
+        results = {"out": reference_hstu_mha(**as_keywords(inputs | precise))}
     bounds = error_bounds(inputs | precise, q.dtype, approximate_sigmoid=q.is_cuda and q.itemsize == 2)
     dtypes = {name: inputs["q" if name == "out" else name.removeprefix("d")].dtype for name in results}
     return {name: Expected(exact, bounds[name], dtypes[name]) for name, exact in results.items()}
+
+
+def expect_out(inputs):
+    """What `run_forward` must return."""
+    return expect({name: value for name, value in inputs.items() if name != "dout"})["out"]
 
 
 def assert_within_bounds(results, expected, context=""):

@@ -10,7 +10,7 @@ from ut.harness import run, run_forward
 from ut.inputs import make_inputs
 from ut.test_delta import assert_is_last_rows, delta_inputs, run_delta
 from ut.test_paged import paged
-from ut.tolerance import Expected, assert_within_bounds, expect
+from ut.tolerance import Expected, assert_within_bounds, expect, expect_out
 
 
 def equals_fp64(backend, case, deterministic):
@@ -77,7 +77,7 @@ def linear_in_v(backend, case, factor):
 
     def attend(v):
         inputs["v"].copy_(v)
-        return run_forward(backend, inputs).cpu(), expect(inputs)["out"]
+        return run_forward(backend, inputs).cpu(), expect_out(inputs)
 
     whole, expected = attend(factor * a + b)
     combined, bound = 0, expected.bound
