@@ -31,7 +31,7 @@ _TABLES = ("position_bias", "time_bias")
 _SCHEMA = (
     f"Tensor x, {', '.join(f'Tensor {name}' for name in Weights._fields)}, "
     "SymInt heads, SymInt norm_groups, float dropout_ratio, Tensor? output_dropout_seed, bool recompute, "
-    + _ops._SCHEMA.replace("Tensor q, Tensor k, Tensor v, ", "")
+    + _ops.SCHEMA.replace("Tensor q, Tensor k, Tensor v, ", "")
 )
 
 
