@@ -34,21 +34,22 @@ class Launch(NamedTuple):
     scalars: tuple[float, ...]
 
 
-class _Recorder(threading.local):
+class _ThreadState(threading.local):
     launches: list[Launch] | None = None
+    has_context = False
 
 
-_recorder = _Recorder()
+_thread = _ThreadState()
 
 
 @contextmanager
 def recording() -> Iterator[list[Launch]]:
     """Collect the launches that this thread makes inside the block."""
-    launches = _recorder.launches = []
+    launches = _thread.launches = []
     try:
         yield launches
     finally:
-        _recorder.launches = None
+        _thread.launches = None
 
 
 class Launcher:
@@ -73,6 +74,10 @@ class Launcher:
         constants: tuple[Any, ...],
         options: Options,
     ) -> None:
+        if not _thread.has_context and device >= 0:
+            # A new thread has no CUDA context until it does device work, and TMA descriptors cannot be encoded without.
+            torch.zeros(1, device=device)
+            _thread.has_context = True
         traits: list[Any] = [device, constants, options]
         arguments = []
         reusable = not INTERPRETED and device >= 0 and torch._C._cuda_getDevice() == device
@@ -100,8 +105,8 @@ class Launcher:
             stream = torch._C._cuda_getCurrentRawStream(device)
             head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
             compiled.run(*head, *arguments, *scalars, *constants)
-        if _recorder.launches is not None:
-            _recorder.launches.append(Launch(self.kernel, compiled, programs, operands, scalars))
+        if _thread.launches is not None:
+            _thread.launches.append(Launch(self.kernel, compiled, programs, operands, scalars))
 
     def run_through_triton(self, device: int, programs: int, arguments: tuple[Any, ...], options: Options) -> Any:
         with torch.cuda.device(device):
