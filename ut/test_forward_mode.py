@@ -36,5 +36,5 @@ def by_func_grad(function, x):
 @pytest.mark.parametrize("build", [attention, stack])
 @pytest.mark.parametrize("differentiate", [by_dual_tensor, by_jvp, by_func_grad])
 def test_it_is_an_error(differentiate, build, kernel):
-    with pytest.raises(RuntimeError, match=r"forward-mode|functorch|torch\.func"):
+    with pytest.raises(RuntimeError, match=r"forward[- ]mode|functorch|torch\.func"):
         differentiate(build(kernel), torch.randn(12, 16, device=DEVICE))

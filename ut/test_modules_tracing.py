@@ -57,7 +57,8 @@ def test_activation_checkpointing_repeats_the_dropout(kernel):
     torch.manual_seed(0)
     expected = run(stack, batch)
     torch.manual_seed(0)
-    assert_close(run(stack, batch, lambda **given: checkpoint(stack, use_reentrant=False, **given)), expected)
+    # PyTorch restores the generators of only those GPUs that hold a positional argument.
+    assert_close(run(stack, batch, lambda x, **given: checkpoint(stack, x, use_reentrant=False, **given)), expected)
 
 
 @pytest.mark.skipif("triton" not in LAYER_KERNELS, reason="needs Triton")
