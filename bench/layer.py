@@ -137,7 +137,7 @@ def measure(workload: Workload, config: HSTUConfig, args: argparse.Namespace) ->
 
 
 def format_table(rows: list[dict[str, Any]]) -> str:
-    """Each speed-up is over the fastest STULayer, eager or compiled, with the same recomputation."""
+    """Each speed-up is over the fastest right STULayer, eager or compiled, with the same recomputation."""
     lines = [f"{'workload':11}{'contender':20}{'mode':9}{'ms':>9}{'speed-up':>10}{'peak MiB':>10}{'error':>8}"]
     for row in rows:
         rivals = [
@@ -145,6 +145,7 @@ def format_table(rows: list[dict[str, Any]]) -> str:
             for other in rows
             if other["workload"] == row["workload"]
             and other["contender"].startswith("meta")
+            and other["error"] < TOLERANCE
             and other["contender"].partition("+")[2] == row["contender"].partition("+")[2]
         ]
         speedup = f"{min(rivals) / row['ms']:.2f}x" if rivals else "-"
