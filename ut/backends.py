@@ -34,8 +34,8 @@ class Backend:
         if self.kernel == "hopper":
             whole_dims = variant.qk_dim % 8 == 0 and variant.v_dim % 8 == 0
             return variant.dtype.itemsize == 2 and whole_dims and not variant.score_terms
-        if self.enable_tma:  # on other inputs it would only repeat the pointer loads
-            return variant.is_aligned
+        if self.enable_tma and not variant.is_aligned:  # it would only repeat the pointer loads
+            return False
         return self.kernel == "pytorch" or variant.dtype != torch.float64
 
     def adapt(self, variant):

@@ -10,7 +10,8 @@ from ut.inputs import Case
 from ut.variants import LAYOUTS, MASKS, SCALES, SCORE_TERMS, Variant
 
 TILE_EDGES = (16, 32, 64, 128, 192, 256, 384)
-LONGEST = 400 if ON_GPU else 135  # the interpreter takes milliseconds for each tile
+JUST_OVER_A_TILE = 135
+LONGEST = 400 if ON_GPU else JUST_OVER_A_TILE  # the interpreter takes milliseconds for each tile
 MOST_SEQUENCES = 6 if ON_GPU else 3
 
 
@@ -82,20 +83,27 @@ def cases(variant, **limits):
     return st.randoms(use_true_random=False).map(partial(draw_case, variant, **limits))
 
 
+def draw_variant(dtypes, with_score_terms, rng):
+    def dim():
+        return rng.randint(1, 256) if rng.choice((False, True)) else rng.choice((8, 16, 25, 50, 64, 128, 255, 256))
+
+    def score_terms():
+        return tuple(term for term in SCORE_TERMS if rng.choice((False, True))) or (rng.choice(SCORE_TERMS),)
+
+    return Variant(
+        dtype=rng.choice(dtypes),
+        qk_dim=dim(),
+        v_dim=dim(),
+        masks=rng.choice(MASKS),
+        scale=rng.choice(SCALES),
+        layout=rng.choice(LAYOUTS),
+        index_dtype=rng.choice((torch.int64, torch.int32)),
+        queries_per_key=rng.choice((1, 1, 2)),
+        context_per_sequence=rng.choice((False, True)),
+        score_terms=score_terms() if with_score_terms else (),
+    )
+
+
 def any_variant(dtypes, with_score_terms=False):
     """Every combination, for backends that compile nothing."""
-    dims = st.integers(1, 256) | st.sampled_from((8, 16, 25, 50, 64, 128, 255, 256))
-    score_terms = st.lists(st.sampled_from(SCORE_TERMS), min_size=1, unique=True).map(tuple)
-    return st.builds(
-        Variant,
-        dtype=st.sampled_from(dtypes),
-        qk_dim=dims,
-        v_dim=dims,
-        masks=st.sampled_from(MASKS),
-        scale=st.sampled_from(SCALES),
-        layout=st.sampled_from(LAYOUTS),
-        index_dtype=st.sampled_from((torch.int64, torch.int32)),
-        queries_per_key=st.sampled_from((1, 1, 2)),
-        context_per_sequence=st.booleans(),
-        score_terms=score_terms if with_score_terms else st.just(()),
-    )
+    return st.randoms(use_true_random=False).map(partial(draw_variant, dtypes, with_score_terms))

@@ -8,7 +8,7 @@ from ut.backends import ON_GPU
 from ut.fuzz import properties
 from ut.fuzz.cache_machine import cache_follows_its_model, steps
 from ut.fuzz.malformed import PAGE_FIELDS, malformed_indices_give_nan
-from ut.strategies import draw_case, draw_size
+from ut.strategies import JUST_OVER_A_TILE, draw_case, draw_size
 
 # 2**32 leaves the low half of an int64 in range. The largest is clamped to the end of the index dtype's range.
 EXCESSES = (1, 2, 129, 2**20, 2**31, 2**32, 2**64)
@@ -41,10 +41,11 @@ def cache_draws(stack_name, page_size, most_steps):
 
 
 def _case(variant, rng):
-    # Now and then, more tiles than the GPU has processors, so that each takes several in turn.
-    if ON_GPU and rng.choice(range(30)) == 29:
+    """Most are short, since the fp64 reference takes nearly all of an example's time, and grows with the square."""
+    size = rng.choice(range(80)) if ON_GPU else 0
+    if size == 79:  # more tiles than the GPU has processors, so that each takes several in turn
         return draw_case(variant, rng, longest=200, most_sequences=64)
-    return draw_case(variant, rng)
+    return draw_case(variant, rng) if size >= 60 else draw_case(variant, rng, longest=JUST_OVER_A_TILE)
 
 
 def _with_rows(rng, case, fewest):

@@ -6,24 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 
 from ut.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend
 from ut.fuzz.draws import attention_draws, cache_draws
-from ut.strategies import any_variant
+from ut.strategies import draw_variant
 from ut.test_bias import DENSE_BIAS, EVERY_TERM, RELATIVE
 from ut.test_serving import APPENDABLE
 from ut.variants import VARIANTS
 
-QUIET = settings(
-    deadline=None,
-    database=None,
-    derandomize=False,
-    print_blob=False,
-    report_multiple_bugs=False,
-    suppress_health_check=list(HealthCheck),
-    verbosity=Verbosity.quiet,
-)
 SHARED_VARIANTS = [*VARIANTS, RELATIVE, DENSE_BIAS, EVERY_TERM]
 # A stack names only a kernel. Under auto, a GPU serves the production shape, with the Hopper kernels where it has them.
 STACK_BACKENDS = [PYTORCH, *[Backend("triton", "triton")] * bool(PORTABLE), *[Backend("auto", "auto")] * ON_GPU]
@@ -100,21 +90,8 @@ def _cache(backend, rng, shared):
 def _new_variant(backend, rng):
     dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
     while True:
-        variants = _sample(any_variant(dtypes, with_score_terms=backend != HOPPER and rng.random() < 0.4), rng)
+        variant = draw_variant(dtypes, backend != HOPPER and rng.random() < 0.4, rng)
         if backend in (TMA, HOPPER):  # they take only whole dims, which few draws have
-            variants = [replace(v, qk_dim=-(-v.qk_dim // 8) * 8, v_dim=-(-v.v_dim // 8) * 8) for v in variants]
-        if served := [variant for variant in variants if backend.serves(variant)]:
-            return rng.choice(served)
-
-
-def _sample(strategy, rng):
-    values = []
-
-    @seed(rng.getrandbits(64))
-    @settings(QUIET, max_examples=20, phases=[Phase.generate])
-    @given(strategy)
-    def collect(value):
-        values.append(value)
-
-    collect()
-    return values[5:]  # hypothesis starts with the simplest
+            variant = replace(variant, qk_dim=-(-variant.qk_dim // 8) * 8, v_dim=-(-variant.v_dim // 8) * 8)
+        if backend.serves(variant):
+            return variant

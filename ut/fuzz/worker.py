@@ -7,13 +7,23 @@ import warnings
 from dataclasses import MISSING, fields, is_dataclass
 
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
 from ut.backends import ON_GPU, PORTABLE
 from ut.fuzz import replay  # noqa: F401  (first, as it sets up the interpreter)
 from ut.fuzz.report import Example
-from ut.fuzz.stints import QUIET, UnknownChoice, stints
+from ut.fuzz.stints import UnknownChoice, stints
+
+QUIET = settings(
+    deadline=None,
+    database=None,
+    derandomize=False,
+    print_blob=False,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
 
 
 def search(send, options, number, last_start):
