@@ -57,6 +57,7 @@ def peak_bytes(call: Call, device: torch.device | str = "cuda") -> int | None:
     """Return the most memory that a call holds at once, its results included. PyTorch counts none on a CPU."""
     if torch.device(device).type != "cuda":
         return None
+    synchronize(device)  # autograd's thread may still hold the results of a backward that has just returned
     torch.cuda.reset_peak_memory_stats(device)
     held = torch.cuda.memory_allocated(device)
     call()
