@@ -11,7 +11,7 @@ from hstu_ops.compat._rows import Rows, interleave, move, offsets_of, split_sequ
 
 def attend(inputs: Inputs, settings: Settings, same_longest: bool) -> Tensor:
     """`same_longest` says whether max_seqlen_q equals max_seqlen_k."""
-    q, k, v, query_offsets, key_offsets = inputs[:5]
+    q, k, v, query_offsets, key_offsets, *_ = inputs
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, inputs.rab))
     if key_offsets.shape[0] == 1:  # no sequences, so nothing to move and no backend to choose
         return _last_rows(inputs, settings)
@@ -22,18 +22,18 @@ def attend(inputs: Inputs, settings: Settings, same_longest: bool) -> Tensor:
         if not trains:
             return _last_rows(inputs, settings)
         if same_rows and same_longest:
-            return _all_rows(inputs._replace(cu_seqlens_k=_shared_offsets(query_offsets, key_offsets)), settings)
+            return _all_rows(inputs.changed(cu_seqlens_k=_shared_offsets(query_offsets, key_offsets)), settings)
     return _with_moved_rows(inputs, settings, trains)
 
 
 def _all_rows(inputs: Inputs, settings: Settings) -> Tensor:
-    q, k, v, _, offsets = inputs[:5]
+    q, k, v, _, offsets, *_ = inputs
     mask = mask_keywords(settings, offsets, inputs.num_contexts, inputs.num_targets)
     return hstu_mha(settings.divisor, settings.alpha, q, k, v, offsets, attn_bias=_bias(inputs, settings), **mask)
 
 
 def _last_rows(inputs: Inputs, settings: Settings) -> Tensor:
-    q, k, v, query_offsets, offsets = inputs[:5]
+    q, k, v, query_offsets, offsets, *_ = inputs
     keywords = mask_keywords(settings, offsets, inputs.num_contexts, inputs.num_targets)
     keywords.update(delta_offsets=query_offsets, attn_bias=_bias(inputs, settings))
     return delta_hstu_mha(settings.divisor, settings.alpha, q, k, v, offsets, **keywords)
@@ -66,16 +66,16 @@ def _with_moved_rows(inputs: Inputs, settings: Settings, trains: bool) -> Tensor
         # The kernels have no backward for shorter queries, so each query goes to its key's row, among zeros.
         moved = Rows(inputs.cu_seqlens_k[1:] - queries.counts, queries.counts, inputs.k.shape[0])
         offsets = spoil_unless(well_formed, inputs.cu_seqlens_k)
-        out = _all_rows(inputs._replace(q=move(inputs.q, queries, moved), cu_seqlens_k=offsets), settings)
+        out = _all_rows(inputs.changed(q=move(inputs.q, queries, moved), cu_seqlens_k=offsets), settings)
         return move(out, moved, queries)
 
     packed = None
     if inputs.seqused_q is not None:
         offsets = offsets_of(queries.counts)
-        packed = queries._replace(starts=offsets[:-1])
-        inputs = inputs._replace(q=move(inputs.q, queries, packed), cu_seqlens_q=offsets, seqused_q=None)
+        packed = queries.starting_at(offsets[:-1])
+        inputs = inputs.changed(q=move(inputs.q, queries, packed), cu_seqlens_q=offsets, seqused_q=None)
     inputs = _split_off_unused_keys(inputs)
-    out = _last_rows(inputs._replace(cu_seqlens_k=spoil_unless(well_formed, inputs.cu_seqlens_k)), settings)
+    out = _last_rows(inputs.changed(cu_seqlens_k=spoil_unless(well_formed, inputs.cu_seqlens_k)), settings)
     return out if packed is None else move(out, packed, queries)
 
 
@@ -83,9 +83,9 @@ def _pack_keys(inputs: Inputs) -> Inputs:
     if inputs.seqused_k is None:
         return inputs
     keys, offsets = key_rows(inputs), offsets_of(inputs.seqused_k)
-    packed = keys._replace(starts=offsets[:-1])
+    packed = keys.starting_at(offsets[:-1])
     k, v = move(inputs.k, keys, packed), move(inputs.v, keys, packed)
-    return inputs._replace(k=k, v=v, cu_seqlens_k=offsets, seqused_k=None)
+    return inputs.changed(k=k, v=v, cu_seqlens_k=offsets, seqused_k=None)
 
 
 def _split_off_unused_keys(inputs: Inputs) -> Inputs:
@@ -93,7 +93,7 @@ def _split_off_unused_keys(inputs: Inputs) -> Inputs:
     if inputs.seqused_k is None:
         return inputs
     contexts, targets = inputs.num_contexts, inputs.num_targets
-    return inputs._replace(
+    return inputs.changed(
         cu_seqlens_q=split_sequences(inputs.cu_seqlens_q, inputs.cu_seqlens_q[1:]),
         cu_seqlens_k=split_sequences(inputs.cu_seqlens_k, inputs.cu_seqlens_k[:-1] + inputs.seqused_k),
         seqused_k=None,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from hstu_ops.compat._rows import Rows
 
 
 class Inputs(NamedTuple):
+    """torch 2.8 cannot compile a named tuple's slices or `_replace`, so unpack it whole, and use `changed`."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -22,6 +24,9 @@ class Inputs(NamedTuple):
     num_contexts: Tensor | None
     num_targets: Tensor | None
     rab: Tensor | None
+
+    def changed(self, **changes: Any) -> "Inputs":
+        return Inputs(*[changes.get(name, old) for name, old in zip(Inputs._fields, self, strict=True)])
 
 
 class Cache(NamedTuple):
@@ -99,7 +104,7 @@ def check_cache(cache: Cache, inputs: Inputs) -> None:
                 "kv_cache, page_offsets, page_ids and last_page_lens must be all tensors or all None, "
                 f"got {type(tensor).__name__} for {name}"
             )
-    q, k, v = inputs[:3]
+    q, k, v, *_ = inputs
     if inputs.rab is not None:
         raise NotImplementedError("rab cannot be combined with kv_cache: pass contiguous k and v")
     if k.shape[0] != q.shape[0] or v.shape != k.shape:

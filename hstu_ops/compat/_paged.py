@@ -22,14 +22,14 @@ def attend(inputs: Inputs, cache: Cache, settings: Settings) -> Tensor:
     if inputs.seqused_q is None:
         return _attend_packed(inputs, cache, settings, well_formed)
     queries, offsets = query_rows(inputs), offsets_of(inputs.seqused_q)
-    packed = queries._replace(starts=offsets[:-1])
+    packed = queries.starting_at(offsets[:-1])
     q, k, v = (move(x, queries, packed) for x in (inputs.q, inputs.k, inputs.v))
-    inputs = inputs._replace(q=q, k=k, v=v, cu_seqlens_q=offsets, seqused_q=None)
+    inputs = inputs.changed(q=q, k=k, v=v, cu_seqlens_q=offsets, seqused_q=None)
     return move(_attend_packed(inputs, cache, settings, well_formed), packed, queries)
 
 
 def _attend_packed(inputs: Inputs, cache: Cache, settings: Settings, well_formed: Tensor) -> Tensor:
-    q, k, v, query_offsets = inputs[:4]
+    q, k, v, query_offsets, *_ = inputs
     keys, targets = key_rows(inputs).counts, inputs.num_targets
     if targets is None:
         offsets = spoil_unless(well_formed, offsets_of(torch.where(query_offsets.diff() > 0, keys, 0)))

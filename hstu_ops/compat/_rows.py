@@ -14,6 +14,9 @@ class Rows(NamedTuple):
     counts: Tensor
     total: int
 
+    def starting_at(self, starts: Tensor) -> "Rows":
+        return Rows(starts, self.counts, self.total)
+
 
 def offsets_of(counts: Tensor) -> Tensor:
     return pad(counts.cumsum(0), (1, 0))

@@ -101,7 +101,7 @@ def _varlen_attention(
     if has_drab and inputs.rab is None:
         raise ValueError("has_drab needs rab, got None")
     if inputs.rab is not None and not has_drab:
-        inputs = inputs._replace(rab=inputs.rab.detach())
+        inputs = inputs.changed(rab=inputs.rab.detach())
     settings = _settings(inputs, max_seqlen_q, max_seqlen_k, scaling_seqlen, target_group_size, window_size, alpha)
     if may_read_values(inputs.cu_seqlens_q):
         check_values(inputs, cache)
