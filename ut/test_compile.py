@@ -47,7 +47,8 @@ def test_score_terms_fit_the_smallest_shared_memories(target):
 
 
 @pytest.mark.parametrize(
-    ("release", "target"), [(OLDEST_PORTABLE, "sm_89"), (OLDEST_HOPPER, "sm_90"), (NEWEST, "sm_90")]
+    ("release", "target"),
+    [(OLDEST_PORTABLE, "sm_89"), (OLDEST_PORTABLE, "sm_100"), (OLDEST_HOPPER, "sm_90"), (NEWEST, "sm_90")],
 )
 def test_portable_kernels_on_other_releases(release, target):
     compile_kernels("portable", target, "every_mask", "every_score", release=release)

@@ -130,9 +130,12 @@ def _plan(call: Call, inputs: tuple[Tensor, ...], grads: Grads | None) -> _Plan:
     inputs = tuple(_with_short_strides(x) for x in inputs)
     tma = _uses_tma(call.enable_tma, target, inputs)
     key = (target, grads is not None, q.element_size(), _width(max(q.shape[2], call.v.shape[-1])))
+    config = tuning.scoring_config_for(*key, bool(dense_terms(score))) if score else tuning.config_for(*key, tma)
+    if TRITON_VERSION < (3, 5) and target.capability >= 100 and grads is not None and call.k.shape[1] < q.shape[1]:
+        # Triton 3.4 crashes on accumulators in tensor memory under the loop over heads. Short blocks use registers.
+        config = config._replace(block=min(config.block, 32))
     if score is None:
-        return _Plan(call, target, inputs, tma, tuning.config_for(*key, tma), table_for(call), None)
-    config = tuning.scoring_config_for(*key, bool(dense_terms(score)))
+        return _Plan(call, target, inputs, tma, config, table_for(call), None)
     table = schedule_for(call, score)
     return _Plan(call, target, inputs, tma, config, table, prepare_terms(call, score, table, config.step, grads))
 
