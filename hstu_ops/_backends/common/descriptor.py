@@ -43,4 +43,5 @@ def describe(kind: Any, x: Tensor, rows: int, columns: int) -> Any:
 @triton.jit
 def coordinates(start: tl.tensor, length: tl.tensor, head: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
     """Where the tile lies that begins `row` rows into the sequence at [start, start + length)."""
-    return _SPAN, start + length, head, _SPAN - length + row, 0
+    # In the interpreter, a constexpr minus a tensor is a constexpr, which Triton 3.9 rejects as a coordinate.
+    return _SPAN, start + length, head, _SPAN.value - length + row, 0
