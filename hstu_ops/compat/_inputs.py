@@ -26,7 +26,8 @@ class Inputs(NamedTuple):
     rab: Tensor | None
 
     def changed(self, **changes: Any) -> "Inputs":
-        return Inputs(*[changes.get(name, old) for name, old in zip(Inputs._fields, self, strict=True)])
+        values: list[Any] = [changes.get(name, old) for name, old in zip(Inputs._fields, self, strict=True)]
+        return Inputs(*values)
 
 
 class Cache(NamedTuple):
