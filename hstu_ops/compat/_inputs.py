@@ -26,8 +26,8 @@ class Inputs(NamedTuple):
     rab: Tensor | None
 
     def changed(self, **changes: Any) -> "Inputs":
-        values: list[Any] = [changes.get(name, old) for name, old in zip(Inputs._fields, self, strict=True)]
-        return Inputs(*values)
+        fields: dict[str, Any] = dict(zip(Inputs._fields, self, strict=True))
+        return Inputs(**{**fields, **changes})
 
 
 class Cache(NamedTuple):
