@@ -6,7 +6,7 @@ from torch import Tensor
 from hstu_ops._functional import delta_hstu_mha, hstu_mha
 from hstu_ops.compat._inputs import Inputs, is_well_formed, key_rows, may_read_values, query_rows, spoil_unless
 from hstu_ops.compat._mask import Settings, mask_keywords
-from hstu_ops.compat._rows import Rows, interleave, move, offsets_of, split_sequences
+from hstu_ops.compat._rows import Rows, interleave, move, pack, split_sequences
 
 
 def attend(inputs: Inputs, settings: Settings, same_longest: bool) -> Tensor:
@@ -71,8 +71,7 @@ def _with_moved_rows(inputs: Inputs, settings: Settings, trains: bool) -> Tensor
 
     packed = None
     if inputs.seqused_q is not None:
-        offsets = offsets_of(queries.counts)
-        packed = queries.starting_at(offsets[:-1])
+        packed, offsets = pack(queries)
         inputs = inputs.changed(q=move(inputs.q, queries, packed), cu_seqlens_q=offsets, seqused_q=None)
     inputs = _split_off_unused_keys(inputs)
     out = _last_rows(inputs.changed(cu_seqlens_k=spoil_unless(well_formed, inputs.cu_seqlens_k)), settings)
@@ -82,8 +81,8 @@ def _with_moved_rows(inputs: Inputs, settings: Settings, trains: bool) -> Tensor
 def _pack_keys(inputs: Inputs) -> Inputs:
     if inputs.seqused_k is None:
         return inputs
-    keys, offsets = key_rows(inputs), offsets_of(inputs.seqused_k)
-    packed = keys.starting_at(offsets[:-1])
+    keys = key_rows(inputs)
+    packed, offsets = pack(keys)
     k, v = move(inputs.k, keys, packed), move(inputs.v, keys, packed)
     return inputs.changed(k=k, v=v, cu_seqlens_k=offsets, seqused_k=None)
 

@@ -14,15 +14,15 @@ from hstu_ops._functional import delta_hstu_mha, hstu_mha
 from hstu_ops._page_table import PageTable
 from hstu_ops.compat._inputs import Cache, Inputs, is_well_formed, key_rows, query_rows, spoil_unless
 from hstu_ops.compat._mask import Settings, mask_keywords
-from hstu_ops.compat._rows import locate, move, offsets_of, split_sequences
+from hstu_ops.compat._rows import locate, move, offsets_of, pack, split_sequences
 
 
 def attend(inputs: Inputs, cache: Cache, settings: Settings) -> Tensor:
     well_formed = is_well_formed(inputs, cache)
     if inputs.seqused_q is None:
         return _attend_packed(inputs, cache, settings, well_formed)
-    queries, offsets = query_rows(inputs), offsets_of(inputs.seqused_q)
-    packed = queries.starting_at(offsets[:-1])
+    queries = query_rows(inputs)
+    packed, offsets = pack(queries)
     q, k, v = (move(x, queries, packed) for x in (inputs.q, inputs.k, inputs.v))
     inputs = inputs.changed(q=q, k=k, v=v, cu_seqlens_q=offsets, seqused_q=None)
     return move(_attend_packed(inputs, cache, settings, well_formed), packed, queries)

@@ -14,12 +14,15 @@ class Rows(NamedTuple):
     counts: Tensor
     total: int
 
-    def starting_at(self, starts: Tensor) -> "Rows":
-        return Rows(starts, self.counts, self.total)
-
 
 def offsets_of(counts: Tensor) -> Tensor:
     return pad(counts.cumsum(0), (1, 0))
+
+
+def pack(rows: Rows) -> tuple[Rows, Tensor]:
+    """The layout of the same sequences with no gaps between them, and its offsets."""
+    offsets = offsets_of(rows.counts)
+    return Rows(offsets[:-1], rows.counts, rows.total), offsets
 
 
 def interleave(even: Tensor, odd: Tensor) -> Tensor:
