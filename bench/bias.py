@@ -24,8 +24,8 @@ import hstu_ops
 from bench.timing import host_us, peak_bytes, time_calls
 from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
 from hstu_ops import RelativeBias
-from hstu_ops._backends.common.launcher import launcher
-from hstu_ops._backends.portable import launch
+from hstu_ops._kernels.portable import launch
+from hstu_ops._kernels.runtime.launcher import launcher
 
 BUCKETS = 128
 CLOCKS = ("seconds", "milliseconds", "shuffled")

@@ -18,9 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
-from hstu_ops._backends.common import target as target_module
-from hstu_ops._backends.common.launcher import Launcher, Options
-from hstu_ops._backends.common.target import Target
+from hstu_ops._kernels.runtime import target as target_module
+from hstu_ops._kernels.runtime.launcher import Launcher, Options
+from hstu_ops._kernels.runtime.target import Target
 
 TARGETS = {
     "sm_80": Target("cuda", 80, 166_912, 108),

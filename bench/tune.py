@@ -25,8 +25,8 @@ from bench.check import exact_samples, relative_errors
 from bench.timing import time_calls
 from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
 from hstu_ops import _call
-from hstu_ops._backends.common.target import target_of
-from hstu_ops._backends.portable import tuning as portable_tuning
+from hstu_ops._kernels.portable import tuning as portable_tuning
+from hstu_ops._kernels.runtime.target import target_of
 
 _WORST_ERROR = 0.003
 _SEED = 1  # not the one that the published figures use
@@ -70,14 +70,14 @@ def hopper_configs(slot: Slot) -> list[tuple[int, ...]]:
 @contextmanager
 def _forced(candidate: Candidate) -> Iterator[None]:
     slot = candidate.slot
-    tuning = import_module(f"hstu_ops._backends.{slot.backend}.tuning")
+    tuning = import_module(f"hstu_ops._kernels.{slot.backend}.tuning")
     with patch.object(tuning, "config_for", lambda *key: tuning.Config(*candidate.config)):
         yield
 
 
 def run(candidate: Candidate, batch: Batch) -> dict[str, torch.Tensor]:
     slot, workload = candidate.slot, batch.workload
-    backend: Any = import_module(f"hstu_ops._backends.{slot.backend}")
+    backend: Any = import_module(f"hstu_ops._kernels.{slot.backend}")
     layout = _call.Batch(batch.seq_offsets, batch.num_targets, workload.context)
     mask = _call.Mask(max_attn_len=workload.window)
     q, k, v = batch.q, batch.k, batch.v

@@ -9,10 +9,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from hstu_ops import _backends, _replay
-from hstu_ops._backends import Backend, SpecialisedBackend
+from hstu_ops import _kernels, _replay
 from hstu_ops._call import Batch, Call, Grads, schedule_shape
 from hstu_ops._checks import key_rows_of
+from hstu_ops._kernels import Backend, SpecialisedBackend
 
 KERNELS = ("auto", "pytorch", "triton", "hopper")
 
@@ -42,10 +42,10 @@ def _warn_once(message: str) -> None:
 def _hopper_for(device_index: int) -> SpecialisedBackend | None:
     if torch.version.hip is not None or torch.cuda.get_device_capability(device_index) != (9, 0):
         return None
-    hopper = _backends.load("hopper")
+    hopper = _kernels.load("hopper")
     if not isinstance(hopper, str):
         return cast(SpecialisedBackend, hopper)
-    if not isinstance(_backends.load("triton"), str):
+    if not isinstance(_kernels.load("triton"), str):
         _warn_once(f"using the portable Triton kernels, as the Hopper kernels are unavailable: {hopper}")
     return None
 
@@ -53,7 +53,7 @@ def _hopper_for(device_index: int) -> SpecialisedBackend | None:
 def _named(kernel: str, call: Call, backward: bool) -> Backend:
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {KERNELS}, got {kernel!r}")
-    backend = _backends.load(kernel)
+    backend = _kernels.load(kernel)
     if isinstance(backend, str):
         reason: str | None = backend
     elif kernel == "hopper" and call.enable_tma is False:
@@ -69,7 +69,7 @@ def _fastest(call: Call, backward: bool) -> tuple[str, Backend]:
         hopper = None if call.enable_tma is False else _hopper_for(q.get_device())
         if hopper is not None and hopper.refusal(call, backward) is None and hopper.is_faster(call, backward):
             return "hopper", hopper
-        portable = _backends.load("triton")
+        portable = _kernels.load("triton")
         if isinstance(portable, str):
             reason: str | None = portable
         elif (reason := portable.refusal(call, backward)) is None:
@@ -141,7 +141,7 @@ def build_schedule(batch: Batch, rows: int) -> Tensor:
     """The tile table, or zeros of its shape where no kernel would read it."""
     offsets = batch.seq_offsets
     sequences = offsets.numel() - 1
-    build = _backends.schedule_builder(offsets.device) if rows and sequences else None
+    build = _kernels.schedule_builder(offsets.device) if rows and sequences else None
     if build is None:
         return offsets.new_zeros(schedule_shape(rows, sequences), dtype=torch.int32)
     return build(batch, rows, rows)

@@ -1,13 +1,13 @@
 """HSTU layers and jagged helpers for torchrec models. They need neither torchrec nor fbgemm."""
 
 from hstu_ops.modules._attention import HSTUAttention
-from hstu_ops.modules._cache import PagedKVCache
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged import join_sequences, take_last, take_targets
 from hstu_ops.modules._layer import HSTULayer
-from hstu_ops.modules._page_pool import CacheFullError
 from hstu_ops.modules._snapshot import CacheSnapshot
 from hstu_ops.modules._stack import HSTUStack
+from hstu_ops.serving._cache import PagedKVCache
+from hstu_ops.serving._page_pool import CacheFullError
 
 __all__ = [
     "CacheFullError",

@@ -9,8 +9,6 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Self
 
-NORM_EPS = 1e-6
-
 _POSITIVE = (
     "embedding_dim",
     "num_heads",

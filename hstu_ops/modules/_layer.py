@@ -1,7 +1,6 @@
 """One HSTU layer: projection, attention, and a gated output added to the input."""
 
 import enum
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,11 +9,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hstu_ops._functional import Schedule, hstu_mha, op_arguments
-from hstu_ops.modules import _fused, _steps
+from hstu_ops._kernels.rowwise import pytorch as pytorch_rowwise
+from hstu_ops._kernels.rowwise.operands import Gate, Weights
+from hstu_ops._ops import layer as _fused
+from hstu_ops._ops.layer_body import Attend, layer_body
 from hstu_ops.modules._attention import Device, HSTUAttention, Rows, Sequences, mha_keywords
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
-from hstu_ops.modules._steps import Weights
 
 _HAS_TRITON = find_spec("triton") is not None
 
@@ -120,11 +121,10 @@ def _runs_fused(kernel: str, x: Tensor) -> bool:
 def _run_in_pytorch(
     x: Tensor, weights: Weights, heads: int, groups: int, dropout_ratio: float, keywords: dict[str, Any]
 ) -> Tensor:
-    normed = _steps.normalize(x, weights)
-    q, k, v = _steps.split_qkv(_steps.project_vqk(normed, weights), weights, heads)
-    attended = hstu_mha(q=q, k=k, v=v, **keywords).flatten(1)
-    gated = _steps.gate(_steps.project_u(normed, weights), attended, weights, groups, dropout_ratio)
-    return _steps.add_output(x, gated, weights)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return hstu_mha(q=q, k=k, v=v, **keywords)
+
+    return layer_body(pytorch_rowwise, x, weights, heads, Gate(groups, dropout_ratio), attend).y
 
 
 def _norm_groups(config: HSTUConfig) -> int:
@@ -145,24 +145,17 @@ def checked_rows(config: HSTUConfig, projection: _NormAndMatrix, given: Any) -> 
     return x
 
 
-def infer(layer: HSTULayer, x: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+def infer(layer: HSTULayer, x: Tensor, attend: Attend) -> Tensor:
     """The layer around another attention of q, k and v, without dropout. Gradients must be off."""
     config, groups = layer.config, _norm_groups(layer.config)
     weights = _weights(config, layer.projection, layer.output, compute_dtype(x))
     # The compiler cannot trace the row kernels, and fuses their PyTorch forms itself.
-    fused = not torch.compiler.is_compiling() and _runs_fused(layer.attention.kernel, x)
-    if fused:
-        from hstu_ops.modules import _row_launch
+    rowwise: Any = pytorch_rowwise
+    if not torch.compiler.is_compiling() and _runs_fused(layer.attention.kernel, x):
+        from hstu_ops._kernels.rowwise import launch as rowwise
 
         weights = Weights(*(weight.contiguous() for weight in weights))
-    normed = _row_launch.normalize(x, weights) if fused else _steps.normalize(x, weights)
-    attended = attend(*_steps.split_qkv(_steps.project_vqk(normed, weights), weights, config.num_heads)).flatten(1)
-    u = _steps.project_u(normed, weights)
-    if fused:
-        gated = _row_launch.gate(u, attended, weights, groups, _row_launch.Dropout(0.0, None))
-    else:
-        gated = _steps.gate(u, attended, weights, groups, 0.0)
-    return _steps.add_output(x, gated, weights)
+    return layer_body(rowwise, x, weights, config.num_heads, Gate(groups), attend).y
 
 
 def _run(

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from hstu_ops._functional import Schedule, build_schedule
-from hstu_ops.modules import _serving, _state
+from hstu_ops.modules import _state
 from hstu_ops.modules._attention import Device, Rows, Sequences
-from hstu_ops.modules._cache import PagedKVCache, Users
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
-from hstu_ops.modules._snapshot import CacheSnapshot
+from hstu_ops.serving import _calls
+from hstu_ops.serving._cache import PagedKVCache, Users
+from hstu_ops.serving._snapshot import CacheSnapshot
 
 
 class HSTUStack(nn.Module):
@@ -96,7 +97,7 @@ class HSTUStack(nn.Module):
         holds what it did before. The other arguments are those of `forward`.
         """
         new = Sequences(seq_offsets, None, timestamps, query_timestamps, context_lens, None)
-        return _serving.extend(self, cache, users, x, new, is_prefill=True)
+        return _calls.extend(self, cache, users, x, new, is_prefill=True)
 
     def append(
         self,
@@ -114,7 +115,7 @@ class HSTUStack(nn.Module):
         or with `min_full_attn_seq_len` and a window.
         """
         new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
-        return _serving.extend(self, cache, users, x, new, is_prefill=False)
+        return _calls.extend(self, cache, users, x, new, is_prefill=False)
 
     def score_candidates(
         self,
@@ -130,7 +131,7 @@ class HSTUStack(nn.Module):
         It only reads the cache, and never syncs, so it can be captured, compiled and exported.
         """
         new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
-        return _serving.score(self, snapshot, x, new)
+        return _calls.score(self, snapshot, x, new)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         _state.rename_stu_keys(state_dict, prefix, self.config)

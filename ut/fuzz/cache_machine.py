@@ -7,10 +7,9 @@ import torch
 from hypothesis import strategies as st
 
 from hstu_ops import CacheFullError, HSTUConfig
-from ut.backends import ON_GPU
-from ut.layer_reference import make_stack
-from ut.serving import Server
-from ut.test_serving import APPENDABLE
+from ut.support.backends import ON_GPU
+from ut.support.layer_reference import make_stack
+from ut.support.serving import APPENDABLE, Server
 
 ACTIONS = ("grow", "score", "grow", "free", "abandon_append", "keep_snapshot", "score_kept_snapshot")
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from ut.backends import ON_GPU
 from ut.fuzz import properties
 from ut.fuzz.cache_machine import cache_follows_its_model, steps
 from ut.fuzz.malformed import PAGE_FIELDS, malformed_indices_give_nan
-from ut.strategies import JUST_OVER_A_TILE, draw_case, draw_size
+from ut.support.backends import ON_GPU
+from ut.support.strategies import JUST_OVER_A_TILE, draw_case, draw_size
 
 # 2**32 leaves the low half of an int64 in range. The largest is clamped to the end of the index dtype's range.
 EXCESSES = (1, 2, 129, 2**20, 2**31, 2**32, 2**64)

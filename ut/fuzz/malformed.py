@@ -5,10 +5,9 @@ from unittest import mock
 import torch
 
 import hstu_ops
-from ut.harness import as_keywords, differentiate, poisoned_allocations
-from ut.inputs import make_inputs
-from ut.test_delta import delta_inputs
-from ut.test_paged import paged
+from ut.support.delta import delta_inputs, paged
+from ut.support.harness import as_keywords, differentiate, poisoned_allocations
+from ut.support.inputs import make_inputs
 
 PAGE_FIELDS = ("page_ids", "page_offsets")
 

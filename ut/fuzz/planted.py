@@ -12,16 +12,16 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# For each fault: a file under _backends, and pairs of a text in it and its replacement.
+# For each fault: a file under _kernels, and pairs of a text in it and its replacement.
 FAULTS = {
-    "window_off_by_one": ("common/mask.py", [("own - sight.window, 0)", "own - sight.window + 1, 0)")]),
+    "window_off_by_one": ("masks/hstu.py", [("own - sight.window, 0)", "own - sight.window + 1, 0)")]),
     "context_lost_in_backward": (
-        "common/walk.py",
+        "masks/blocks.py",
         [("tl.where(has_history, sight.context, 0)", "tl.where(has_history, 0, 0)")],
     ),
     "no_bounds_mask": ("portable/tile_io.py", [("tl.load(addresses, inside, 0.0)", "tl.load(addresses)")]),
     "wrong_silu_slope": (
-        "common/activation.py",
+        "score/activation.py",
         [("tl.fma(tanh * -1.0, tanh, 1.0)", "1.0 - tanh"), ("(decay * inverse * inverse)", "(decay * inverse)")],
     ),
 }
@@ -29,7 +29,7 @@ FAULTS = {
 
 def source_with(fault):
     name, edits = FAULTS[fault]
-    path = Path("hstu_ops", "_backends", name)
+    path = Path("hstu_ops", "_kernels", name)
     source = (ROOT / path).read_text()
     for right, wrong in edits:
         assert source.count(right) == 1, f"{path} no longer holds {right!r} once"

@@ -5,12 +5,11 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from ut.error_bounds import smallest_subnormal, unit_roundoff
-from ut.harness import run, run_forward
-from ut.inputs import make_inputs
-from ut.test_delta import assert_is_last_rows, delta_inputs, run_delta
-from ut.test_paged import paged
-from ut.tolerance import Expected, assert_within_bounds, expect, expect_out
+from ut.support.delta import assert_is_last_rows, delta_inputs, paged, run_delta
+from ut.support.error_bounds import smallest_subnormal, unit_roundoff
+from ut.support.harness import run, run_forward
+from ut.support.inputs import make_inputs
+from ut.support.tolerance import Expected, assert_within_bounds, expect, expect_out
 
 
 def equals_fp64(backend, case, deterministic):

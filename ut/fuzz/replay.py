@@ -2,8 +2,8 @@
 
 import torch
 
-from ut.backends import ON_GPU, Backend
-from ut.interpreter import use_interpreter
+from ut.support.backends import ON_GPU, Backend
+from ut.support.interpreter import use_interpreter
 
 if not ON_GPU:
     use_interpreter()
@@ -19,8 +19,8 @@ from ut.fuzz.properties import (
     sequences_are_isolated,
     targets_are_independent,
 )
-from ut.inputs import Case
-from ut.variants import Variant
+from ut.support.inputs import Case
+from ut.support.variants import Variant
 
 __all__ = [
     "Backend",

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from ut.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend
 from ut.fuzz.draws import attention_draws, cache_draws
-from ut.strategies import draw_variant
-from ut.test_bias import DENSE_BIAS, EVERY_TERM, EVERY_TERM_IN_HALF, RELATIVE
-from ut.test_serving import APPENDABLE
-from ut.variants import VARIANTS
+from ut.support.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend
+from ut.support.serving import APPENDABLE
+from ut.support.strategies import draw_variant
+from ut.support.variants import DENSE_BIAS, EVERY_TERM, EVERY_TERM_IN_HALF, RELATIVE, VARIANTS
 
 SHARED_VARIANTS = [*VARIANTS, RELATIVE, DENSE_BIAS, EVERY_TERM, EVERY_TERM_IN_HALF]
 # A stack names only a kernel. Under auto, a GPU serves the production shape, with the Hopper kernels where it has them.

@@ -10,10 +10,10 @@ import torch
 from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis import strategies as st
 
-from ut.backends import ON_GPU, PORTABLE
 from ut.fuzz import replay  # noqa: F401  (first, as it sets up the interpreter)
 from ut.fuzz.report import Example
 from ut.fuzz.stints import UnknownChoice, stints
+from ut.support.backends import ON_GPU, PORTABLE
 
 QUIET = settings(
     deadline=None,

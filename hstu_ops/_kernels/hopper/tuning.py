@@ -1,0 +1,48 @@
+"""How each head width uses shared memory. `python -m bench.tune --backends hopper` checks and times the choices."""
+
+from typing import NamedTuple
+
+from hstu_ops._call import Score
+from hstu_ops._kernels.score.terms import dense_terms
+
+
+class Config(NamedTuple):
+    """Fields of `Settings`."""
+
+    step: int
+    held_slots: int
+    stream_slots: int
+    residents: int
+
+
+# At width 64 the tanh takes as long as the matmuls, and it takes four workers on a processor to keep both busy.
+_FORWARD = {64: Config(64, 2, 9, 2), 128: Config(64, 3, 8, 1), 256: Config(64, 1, 5, 1)}
+# Longer steps wait on fewer barriers, and waste more on the diagonal.
+_LONG_FORWARD = _FORWARD | {128: Config(128, 2, 5, 1)}
+_LONG_FROM = 4096  # a power of two, since replays are kept by max_seq_len's bit length
+# The backward streams and holds through the same descriptors, so its step is always 64.
+_BACKWARD = {64: Config(64, 4, 16, 1), 128: Config(64, 4, 6, 1), 256: Config(64, 2, 3, 1)}
+_SCORING_FORWARD = _FORWARD | {64: Config(64, 4, 16, 1)}
+
+
+def config_for(backward: bool, width: int, reach: int) -> Config:
+    """`reach` is about the most keys that a row sees."""
+    return (_BACKWARD if backward else _LONG_FORWARD if reach >= _LONG_FROM else _FORWARD)[width]
+
+
+def scoring_config_for(backward: bool, width: int) -> Config:
+    """Terms on the score need registers, so steps are short and a processor has one program."""
+    return (_BACKWARD if backward else _SCORING_FORWARD)[width]
+
+
+def scores_faster(score: Score, backward: bool, width: int) -> bool:
+    """Than the portable kernels, as `python -m bench.terms` finds.
+
+    Those load dense terms ahead of the matmul, and all their warps share one copy of the time bias's long code. The
+    narrower the heads, the less the matmuls count.
+    """
+    if width == 64:
+        return backward and score.time_bias is None and not dense_terms(score) and score.dropout_pr == 0
+    if width == 128:
+        return score.time_bias is None if backward else not dense_terms(score)
+    return True

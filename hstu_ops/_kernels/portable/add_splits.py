@@ -1,0 +1,26 @@
+"""Add up the partial outputs of programs that shared their keys, in a fixed order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hstu_ops._kernels.runtime.launcher import Options, launcher
+
+_ELEMENTS = tl.constexpr(128)
+_SPLITS_AT_ONCE = tl.constexpr(32)
+
+
+@launcher(triton.jit)
+def _add_splits_kernel(partials: tl.tensor, out: tl.tensor, elements: tl.int32, splits: tl.int32) -> None:
+    element = tl.program_id(0) * _ELEMENTS + tl.arange(0, _ELEMENTS)
+    total = tl.zeros([_SPLITS_AT_ONCE, _ELEMENTS], tl.float32)
+    for first in range(0, splits, _SPLITS_AT_ONCE):
+        split = (first + tl.arange(0, _SPLITS_AT_ONCE))[:, None]
+        total += tl.load(partials + split * elements + element[None, :], (split < splits) & (element < elements), 0.0)
+    tl.store(out + element, tl.sum(total, 0).to(out.dtype.element_ty), element < elements)
+
+
+def add_splits(partials: Tensor, out: Tensor) -> None:
+    """Both are contiguous, and small: keys are split only for few queries."""
+    programs = triton.cdiv(out.numel(), _ELEMENTS.value)
+    _add_splits_kernel(out.get_device(), programs, (partials, out), (out.numel(), partials.shape[0]), (), Options())

@@ -1,0 +1,222 @@
+"""Triton kernels for all that a layer does row by row, each in one pass over memory.
+
+A program takes tiles of ROWS rows by one normalised group of WIDTH columns, padded to BLOCK. The backward kernels
+work the mean, the variance and the dropout draw out again, so the forward saves none of them.
+"""
+
+import triton
+import triton.language as tl
+
+from .operands import NORM_EPS
+
+DRAW_BITS = 16
+DRAWS_PER_CALL = 8  # one Philox call gives 128 bits
+
+_EPS = tl.constexpr(NORM_EPS)
+_DRAWS_PER_CALL = tl.constexpr(DRAWS_PER_CALL)
+_PHILOX_ROUNDS = tl.constexpr(7)  # the fewest that pass BigCrush (Salmon et al., 2011)
+
+
+@triton.jit
+def _tile(
+    index: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's rows, the columns of this program's group, and which of their pairs exist."""
+    row = (index * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    lane = tl.arange(0, BLOCK)[None, :]
+    return row, tl.broadcast_to(tl.program_id(1) * WIDTH + lane, (ROWS, BLOCK)), (row < rows) & (lane < WIDTH)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_parameter(parameter: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    lane = tl.arange(0, BLOCK)[None, :]
+    return _load(parameter + tl.program_id(1) * WIDTH + lane, lane < WIDTH)
+
+
+@triton.jit
+def _store_partial_sums(
+    sums: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Fill this program's part of [programs, 2, columns]. Atomics would make the gradients vary between runs."""
+    lane = tl.arange(0, BLOCK)
+    columns = tl.num_programs(1) * WIDTH
+    place = sums + tl.program_id(0) * 2 * columns + tl.program_id(1) * WIDTH + lane
+    tl.store(place, tl.sum(dweight, 0), lane < WIDTH)
+    tl.store(place + columns, tl.sum(dbias, 0), lane < WIDTH)
+
+
+@triton.jit
+def _standardize(values: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    centered = tl.where(inside, values - tl.sum(values, 1)[:, None] * (1.0 / WIDTH), 0.0)
+    inverse_std = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] * (1.0 / WIDTH) + _EPS)
+    return centered * inverse_std, inverse_std
+
+
+@triton.jit
+def _standardize_backward(
+    grad: tl.tensor, standard: tl.tensor, inverse_std: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    along_mean = tl.sum(grad, 1)[:, None]
+    along_values = tl.sum(grad * standard, 1)[:, None]
+    return (grad - (along_mean + standard * along_values) * (1.0 / WIDTH)) * inverse_std
+
+
+@triton.jit
+def _dropout_factor(
+    seed: tl.tensor | None,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    row: tl.tensor,
+    PART: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """0 or `scale` for each element of a tile. A word per element would make the kernels compute-bound."""
+    if seed is None:
+        factor = tl.full((1, 1), 1.0, tl.float32)
+    else:
+        zero = tl.zeros((ROWS, BLOCK // _DRAWS_PER_CALL), tl.int32)
+        call = tl.arange(0, BLOCK // _DRAWS_PER_CALL)[None, :]
+        counter = zero + row.to(tl.int32), zero + call, zero + tl.program_id(1), zero + PART
+        w0, w1, w2, w3 = tl.philox(tl.load(seed), counter[0], counter[1], counter[2], counter[3], _PHILOX_ROUNDS)
+        words = tl.join(tl.join(w0, w1), tl.join(w2, w3))
+        draws = tl.reshape(tl.join(words & 0xFFFF, words >> 16), (ROWS, BLOCK)).to(tl.int32)
+        factor = tl.where(draws >= threshold, scale, 0.0)
+    return factor
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    normed: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column, inside = _tile(tl.program_id(0), rows, WIDTH, ROWS, BLOCK)
+    place = row * WIDTH + column
+    standard, _ = _standardize(_load(x + place, inside), inside, WIDTH)
+    tl.store(normed + place, standard * _load(weight + column, inside) + _load(bias + column, inside), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward(
+    dnormed: tl.tensor,
+    dresidual: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    dx: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The gradient of x through the norm, plus the one that came along the residual connection."""
+    gain = _load_parameter(weight, WIDTH, BLOCK)
+    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
+    dbias = tl.zeros((ROWS, BLOCK), tl.float32)
+    for index in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        row, column, inside = _tile(index, rows, WIDTH, ROWS, BLOCK)
+        place = row * WIDTH + column
+        grad, residual = _load(dnormed + place, inside), _load(dresidual + place, inside)
+        standard, inverse_std = _standardize(_load(x + place, inside), inside, WIDTH)
+        tl.store(dx + place, residual + _standardize_backward(grad * gain, standard, inverse_std, WIDTH), inside)
+        dweight += grad * standard
+        dbias += grad
+    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK)
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def gate_forward(
+    u: tl.tensor,
+    attended: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    gated: tl.tensor,
+    seed: tl.tensor | None,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """gated = dropout(concat(silu(u), attended, silu(u) * norm(attended)))."""
+    row, column, inside = _tile(tl.program_id(0), rows, WIDTH, ROWS, BLOCK)
+    raw, values = _load(u + row * COLUMNS + column, inside), _load(attended + row * COLUMNS + column, inside)
+    gate = raw * tl.sigmoid(raw)
+    standard, _ = _standardize(values, inside, WIDTH)
+    # Loaded in the tile's shape, fp32 parameters take its layout, and nothing is converted through shared memory.
+    normed = standard * _load(weight + column, inside) + _load(bias + column, inside)
+    first = gated + row * (3 * COLUMNS) + column
+    parts = gate, values, gate * normed
+    for part in tl.static_range(3):
+        factor = _dropout_factor(seed, threshold, scale, row, part, ROWS, BLOCK)
+        tl.store(first + part * COLUMNS, parts[part] * factor, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "threshold"])
+def gate_backward(
+    dgated: tl.tensor,
+    u: tl.tensor,
+    attended: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    du: tl.tensor,
+    dattended: tl.tensor,
+    sums: tl.tensor,
+    du_stride: tl.tensor,
+    seed: tl.tensor | None,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The gradients of `gate_forward`. Its result, which the output weight's gradient needs, overwrites `dgated`."""
+    gain, shift = _load_parameter(weight, WIDTH, BLOCK), _load_parameter(bias, WIDTH, BLOCK)
+    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
+    dbias = tl.zeros((ROWS, BLOCK), tl.float32)
+    for index in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
+        row, column, inside = _tile(index, rows, WIDTH, ROWS, BLOCK)
+        first = dgated + row * (3 * COLUMNS) + column
+        raw, values = _load(u + row * COLUMNS + column, inside), _load(attended + row * COLUMNS + column, inside)
+        dgate, dvalues = _load(first, inside), _load(first + COLUMNS, inside)
+        dproduct = _load(first + 2 * COLUMNS, inside)
+
+        sigmoid = tl.sigmoid(raw)
+        gate = raw * sigmoid
+        standard, inverse_std = _standardize(values, inside, WIDTH)
+        normed = standard * gain + shift
+        # Where several threads hold one element, all must have read it before one overwrites it.
+        tl.debug_barrier()
+
+        factor = _dropout_factor(seed, threshold, scale, row, 2, ROWS, BLOCK)
+        tl.store(first + 2 * COLUMNS, gate * normed * factor, inside)
+        dproduct *= factor
+        dnormed = dproduct * gate
+        dweight += dnormed * standard
+        dbias += dnormed
+
+        factor = _dropout_factor(seed, threshold, scale, row, 0, ROWS, BLOCK)
+        tl.store(first, gate * factor, inside)
+        slope = sigmoid + gate * (1.0 - sigmoid)
+        tl.store(du + row * du_stride + column, (dgate * factor + dproduct * normed) * slope, inside)
+
+        factor = _dropout_factor(seed, threshold, scale, row, 1, ROWS, BLOCK)
+        tl.store(first + COLUMNS, values * factor, inside)
+        dvalues = dvalues * factor + _standardize_backward(dnormed * gain, standard, inverse_std, WIDTH)
+        tl.store(dattended + row * COLUMNS + column, dvalues, inside)
+    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK)

@@ -1,0 +1,1 @@
+"""How kernels are launched, and what a device offers them."""

@@ -1,0 +1,1 @@
+"""How a batch is cut into work: tiles of rows, splits of keys, and pages."""

@@ -1,0 +1,83 @@
+"""Some users' cached histories as plain tensors, and the index arithmetic on them. Nothing here syncs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from hstu_ops._page_table import PageTable
+from hstu_ops.modules._jagged_tensor import offsets_from
+from hstu_ops.serving._page_pool import BLANK_PAGE
+
+
+class CacheSnapshot(NamedTuple):
+    """What `HSTUStack.score_candidates` reads. Made by `PagedKVCache.snapshot`, and its fields are private.
+
+    It is all tensors, so it can be an input of a CUDA graph or of an exported program.
+    """
+
+    # The cache's own tensors.
+    k: Tensor
+    v: Tensor
+    times: Tensor
+    current_versions: Tensor  # torch.export garbles a field whose name begins with another's, such as v
+    # The users' part of them.
+    page_ids: Tensor  # never empty: blank pages follow the users' own
+    page_versions: Tensor
+    page_offsets: Tensor
+    lengths: Tensor
+    context_lens: Tensor
+
+    def dynamic_shapes(self, users: Any) -> Any:
+        """Its entry in `torch.export.export`'s `dynamic_shapes`, for any number of pages and the `Dim` of users."""
+        pages = torch.export.Dim("snapshot_pages")
+        sizes: list[Any] = [None] * 4 + [{0: dim} for dim in (pages, pages, users + 1, users, users)]
+        return CacheSnapshot(*sizes)
+
+
+# torch.export saves and loads only those named tuples that it has been told of.
+_pytree._register_namedtuple(CacheSnapshot, serialized_type_name="hstu_ops.CacheSnapshot")
+torch.serialization.add_safe_globals([CacheSnapshot])
+
+
+def is_stale(snapshot: CacheSnapshot) -> Tensor:
+    """Whether any of its pages has been written since it was taken."""
+    return (snapshot.current_versions[snapshot.page_ids] != snapshot.page_versions).any()
+
+
+def locate(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The sequence and the position in it of `count` entries. Those past the end are in sequence `batch`."""
+    entry = torch.arange(count, dtype=offsets.dtype, device=offsets.device)
+    sequence = (torch.searchsorted(offsets, entry, right=True) - 1).clamp(min=0)
+    return sequence, entry - offsets[sequence]
+
+
+def with_blank_rows(snapshot: CacheSnapshot, hidden: Tensor, counts: Tensor, rows: int) -> tuple[PageTable, Tensor]:
+    """The page table and offsets of each history, unless `hidden[b]`, followed by `counts[b]` rows of zeros.
+
+    `rows` is at least the sum of `counts`.
+    """
+    page_size, batch = snapshot.k.shape[2], snapshot.lengths.shape[0]
+    histories = snapshot.lengths.masked_fill(hidden, 0)
+    lengths = histories + counts
+    page_offsets = offsets_from((lengths + page_size - 1) // page_size)
+    sequence, place = locate(page_offsets, snapshot.page_ids.shape[0] + rows // page_size + batch)
+    is_own = place * page_size < torch.nn.functional.pad(histories, (0, 1))[sequence]
+    page_ids = torch.where(is_own, _read(snapshot.page_ids, snapshot.page_offsets[sequence] + place), BLANK_PAGE)
+    return PageTable(page_ids, page_offsets, (lengths - 1) % page_size + 1), offsets_from(lengths)
+
+
+def pages_and_slots(table: PageTable, sequence: Tensor, position: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+    """Where those rows are kept. A row that no sequence has gets any place in bounds."""
+    return _read(table.page_ids, table.page_offsets[sequence] + position // page_size), position % page_size
+
+
+def key_times(times: Tensor, table: PageTable, seq_offsets: Tensor) -> Tensor:
+    """The cached times, laid out by `seq_offsets`."""
+    page_size = times.shape[1]
+    return times[pages_and_slots(table, *locate(seq_offsets, table.page_ids.shape[0] * page_size), page_size)]
+
+
+def _read(values: Tensor, index: Tensor) -> Tensor:
+    return values[index.clamp(0, values.shape[0] - 1)]

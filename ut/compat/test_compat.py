@@ -1,0 +1,422 @@
+"""`hstu_attn_varlen_func` against a dense fp64 statement of what FBGEMM's kernels compute."""
+
+import functools
+import inspect
+import itertools
+import random
+
+import pytest
+import torch
+
+from hstu_ops import record_backends
+from hstu_ops.compat import _contiguous, _paged, _varlen, hstu_attn_varlen_func
+from ut.support.backends import DEVICE, ON_GPU, PORTABLE, needs_gpu
+from ut.support.harness import capture
+from ut.support.tolerance import RELATIVE_ERROR_LIMITS
+
+CAUSAL = (-1, 0)
+HEADS = 2
+# One kernel variant for each kind of mask on a GPU, and exact arithmetic without one.
+DTYPE, DIM = (torch.float16, 64) if ON_GPU else (torch.float64, 8)
+ERROR_LIMITS = RELATIVE_ERROR_LIMITS | {torch.float64: 1e-13}
+DIFFERENTIABLE = ("q", "k", "v", "rab")
+
+
+def sees(i, j, keys, window, contexts, targets, group):
+    history = keys - targets
+    if i < contexts and j < history:
+        return True
+    left, right = window
+    if 0 <= left < i - j or 0 <= right < j - i:
+        return False
+    return i < history or j < history or (i - history) // group == (j - history) // group
+
+
+def dense_statement(call):
+    def count(name, b, default=0):
+        return default if call[name] is None else int(call[name][b])
+
+    q, cache = call["q"], call.get("kv_cache")
+    out = torch.zeros_like(q)
+    spans = (itertools.pairwise(call[name].tolist()) for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    for b, ((q_start, q_end), (k_start, k_end)) in enumerate(zip(*spans, strict=True)):
+        m, n = count("seqused_q", b, q_end - q_start), count("seqused_k", b, k_end - k_start)
+        targets = count("num_targets", b)
+        if cache is None:
+            k, v = (call[name][k_start : k_start + n] for name in "kv")
+        else:
+            pages = cache[call["page_ids"][call["page_offsets"][b] : call["page_offsets"][b + 1]]]
+            own = slice(q_start + m - targets, q_start + m)
+            k, v = (torch.cat([pages[:, x].flatten(0, 1)[: n - targets], call["kv"[x]][own]]) for x in (0, 1))
+        rule = (n, call["window_size"], count("num_contexts", b), targets, call["target_group_size"])
+        visible = torch.tensor([sees(i, j, *rule) for i in range(n - m, n) for j in range(n)]).view(m, n)
+        scores = torch.einsum("ihd,jhd->hij", q[q_start : q_start + m], k)
+        if call["rab"] is not None:
+            scores = scores + call["rab"][b, :, n - m : n, :n]
+        weights = torch.nn.functional.silu(call["alpha"] * scores) * visible
+        out[q_start : q_start + m] = torch.einsum("hij,jhd->ihd", weights, v)
+    return out / (call["max_seqlen_q"] if call["scaling_seqlen"] == -1 else call["scaling_seqlen"])
+
+
+def indices(values):
+    return None if values is None else torch.tensor(list(values), dtype=torch.int32)
+
+
+def offsets(lengths):
+    return indices(itertools.accumulate(lengths, initial=0))
+
+
+def jagged(lengths, used, padding):
+    """Rows that do not count hold NaN."""
+    x = torch.full((sum(lengths) + padding, HEADS, DIM), torch.nan)
+    for start, count in zip(offsets(lengths).tolist(), used or lengths, strict=False):
+        x[start : start + count].normal_()
+    return x
+
+
+def make_call(
+    keys, queries=None, used_q=None, used_k=None, contexts=None, targets=None, group=1, window=CAUSAL,
+    rab_heads=None, page_size=None, padding=0, scaling=-1, alpha=0.3, dtype=DTYPE, device=DEVICE,
+):  # fmt: skip
+    torch.manual_seed(0)
+    queries = queries or keys
+    call = {
+        "q": jagged(queries, used_q, padding),
+        "k": jagged(keys, used_k, padding),
+        "v": jagged(keys, used_k, padding),
+        "cu_seqlens_q": offsets(queries),
+        "cu_seqlens_k": offsets(keys),
+        "seqused_q": indices(used_q),
+        "seqused_k": indices(used_k),
+        "max_seqlen_q": max(queries),
+        "max_seqlen_k": max(*keys, *queries),
+        "scaling_seqlen": scaling,
+        "num_contexts": indices(contexts),
+        "num_targets": indices(targets),
+        "target_group_size": group,
+        "window_size": window,
+        "alpha": alpha,
+        "rab": rab_heads and 3 * torch.randn(len(keys), rab_heads, max(keys), max(keys)),
+        "has_drab": rab_heads is not None,
+    }
+    if page_size:
+        targets = targets or [0] * len(keys)
+        call |= make_cache([n - t for n, t in zip(used_k or keys, targets, strict=True)], page_size)
+        for name in "kv":
+            call[name] = jagged(queries, used_q, padding)
+            for start, m, t in zip(offsets(queries).tolist(), used_q or queries, targets, strict=False):
+                call[name][start : start + m - t] = torch.nan
+    return convert(call, device, dtype)
+
+
+def make_cache(histories, page_size):
+    counts = [-(-history // page_size) for history in histories]
+    page_ids = torch.randperm(sum(counts) + 2).int() + 1
+    cache = torch.full((len(page_ids) + 1, 2, page_size, HEADS, DIM), torch.nan)
+    for first, history in zip(offsets(counts).tolist(), histories, strict=False):
+        for row in range(0, history, page_size):
+            cache[page_ids[first + row // page_size], :, : history - row].normal_()
+    last_page_lens = indices((history - 1) % page_size + 1 for history in histories)
+    return {"kv_cache": cache, "page_offsets": offsets(counts), "page_ids": page_ids, "last_page_lens": last_page_lens}
+
+
+def convert(call, device, dtype):
+    tensors = {name: x for name, x in call.items() if isinstance(x, torch.Tensor)}
+    return call | {name: x.to(device, dtype if x.is_floating_point() else x.dtype) for name, x in tensors.items()}
+
+
+def ours(call):
+    return hstu_attn_varlen_func(**call)
+
+
+def results_of(function, call, gradients):
+    if not gradients:
+        return {"out": function(call)}
+    leaves = {name: call[name].detach().requires_grad_() for name in DIFFERENTIABLE if call[name] is not None}
+    out = function(call | leaves)
+    # Exact in every dtype, and made on the device so that it can be captured.
+    dout = (torch.arange(out.numel(), device=out.device).view(out.shape) ** 2 % 251 - 125).to(out.dtype) / 64
+    grads = torch.autograd.grad(out, list(leaves.values()), dout)
+    return {"out": out.detach()} | {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+
+def assert_matches(results, call, context=""):
+    expected = results_of(dense_statement, convert(call, "cpu", torch.float64), len(results) > 1)
+    dtype = call["q"].dtype
+    for name, exact in expected.items():
+        assert (results[name].shape, results[name].dtype) == (exact.shape, dtype)
+        actual = results[name].cpu().double()
+        assert (actual - exact).norm() <= ERROR_LIMITS[dtype] * exact.norm(), (name, context)
+        assert not actual[exact == 0].any(), (name, context)
+
+
+def check(case, gradients, function=ours):
+    call = make_call(**case)
+    with record_backends() as served:
+        assert_matches(results_of(function, call, gradients), call, case)
+    assert not ON_GPU or "pytorch" not in {backend for _, backend in served}
+
+
+LENGTHS = (150, 0, 1, 37)
+RANKING = {"keys": LENGTHS, "contexts": (6, 0, 1, 30), "targets": (40, 0, 1, 20), "group": 3}
+CASES = {
+    "ranking": RANKING | {"scaling": 64, "padding": 5},
+    "full": {"keys": LENGTHS, "window": (-1, -1)},
+    "left_window": {"keys": LENGTHS, "window": (9, 0)},
+    "diagonal": {"keys": LENGTHS, "window": (0, 0)},
+    "unequal_window": {"keys": LENGTHS, "window": (3, 20)},
+    "right_limit": {"keys": LENGTHS, "window": (-1, 2)},
+    "rab": RANKING | {"rab_heads": HEADS},
+    "shared_rab": RANKING | {"rab_heads": 1, "alpha": 1.0},
+    "shorter": RANKING | {"queries": (50, 0, 1, 9), "padding": 3},
+    "used": RANKING | {"keys": (160, 4, 1, 40), "used_q": LENGTHS, "used_k": LENGTHS},
+    "used_shorter": RANKING | {"keys": (151, 4, 1, 37), "queries": (70, 9, 1, 9), "used_q": (50, 0, 1, 0)},
+    "used_keys": RANKING | {"keys": (160, 4, 1, 40), "queries": (50, 0, 1, 9), "used_k": LENGTHS},
+}
+PAGED = {"keys": (150, 0, 140, 5, 64), "queries": (50, 0, 138, 5, 7), "page_size": 32, "padding": 3}
+PAGED_CASES = {
+    "history_only": PAGED,
+    "candidates": PAGED | {"targets": (20, 0, 137, 5, 0)},
+    "groups_and_contexts": PAGED | {"targets": (20, 0, 135, 5, 0), "group": 3, "contexts": (110, 0, 4, 2, 1)},
+}
+with_and_without_gradients = pytest.mark.parametrize("gradients", [True, False], ids=["training", "inference"])
+
+
+@pytest.mark.compiles
+@with_and_without_gradients
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_dense_statement(name, gradients):
+    check(CASES[name], gradients)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", PAGED_CASES)
+def test_paged_matches_the_dense_statement_and_leaves_the_cache_alone(name):
+    call = make_call(**PAGED_CASES[name])
+    before = call["kv_cache"].clone()
+    assert_matches({"out": ours(call)}, call)
+    torch.testing.assert_close(call["kv_cache"], before, rtol=0, atol=0, equal_nan=True)
+
+
+EXACT = {"dtype": torch.float64, "device": "cpu"}
+
+
+def check_exactly(case, gradients):
+    call = make_call(**case, **EXACT)
+    assert_matches(results_of(ours, call, gradients), call, case)
+
+
+def test_every_small_window():
+    keys, queries = zip(*((n, m) for n in range(6) for m in range(n + 1)), strict=True)
+    for window in itertools.product((-2, -1, 0, 1, 2, 4, 5, 9), repeat=2):
+        check_exactly({"keys": keys, "queries": queries, "window": window}, False)
+
+
+@pytest.mark.parametrize("group", [1, 2, 3])
+@pytest.mark.parametrize("page_size", [None, 1, 2])
+def test_every_small_context_and_target_count(group, page_size):
+    shapes = itertools.product(range(6), repeat=4)
+    shapes = [(n, m, c, t) for n, m, c, t in shapes if m <= n and t <= (m if page_size else n)]
+    case = dict(zip(("keys", "queries", "contexts", "targets"), zip(*shapes, strict=True), strict=True))
+    check_exactly(case | {"group": group, "page_size": page_size}, False)
+
+
+def test_a_one_row_history_serves_any_number_of_candidates():
+    check_exactly({"keys": (41,), "queries": (40,), "targets": (40,), "page_size": 4}, False)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_mixes_of_options(seed):
+    draw = random.Random(seed)
+    paged = seed % 3 == 0
+
+    def up_to(limits):
+        return [draw.randint(0, limit) for limit in limits]
+
+    keys = [9, *up_to([12] * 3)]
+    queries = draw.choice([keys, [4, *up_to(keys[1:])]])
+    case = {"keys": keys, "queries": queries, "padding": draw.choice([0, 2]), "scaling": draw.choice([-1, 7])}
+    for name, used in (("keys", "used_k"), ("queries", "used_q")):
+        if draw.random() < 0.5:
+            case[used], case[name] = case[name], [n + draw.randint(0, 3) for n in case[name]]
+    if draw.random() < 0.6:
+        case |= {"contexts": draw.choice([None, up_to(keys)]), "group": draw.randint(1, 3)}
+        case["targets"] = up_to(queries if paged else keys)
+    else:
+        case["window"] = (draw.randint(-1, 3), draw.randint(-1, 3))
+    case |= {"page_size": draw.randint(1, 5)} if paged else {"rab_heads": draw.choice([None, 1, HEADS])}
+    check_exactly(case, False)
+    if not paged:
+        check_exactly(case, True)
+
+
+@pytest.mark.skipif(ON_GPU or not PORTABLE, reason="for Triton's interpreter")
+def test_the_portable_kernels_apply_an_unequal_window_beside_rab(monkeypatch):
+    monkeypatch.setattr(_contiguous, "hstu_mha", functools.partial(_contiguous.hstu_mha, kernel="triton"))
+    check({"keys": (20, 3), "window": (5, 1), "rab_heads": 1, "dtype": torch.float32}, True)
+
+
+def test_the_signature_is_fbgemms():
+    required = "q k v cu_seqlens_q cu_seqlens_k seqused_q seqused_k max_seqlen_q max_seqlen_k scaling_seqlen"
+    expected = dict.fromkeys([*required.split(), "num_contexts", "num_targets"], inspect.Parameter.empty)
+    expected |= {"target_group_size": 1, "window_size": (-1, -1), "alpha": 1.0, "rab": None, "has_drab": False}
+    expected |= dict.fromkeys(["kv_cache", "page_offsets", "page_ids", "last_page_lens", "func"]) | {"quant_mode": -1}
+    parameters = inspect.signature(hstu_attn_varlen_func).parameters.values()
+    assert [(each.name, each.default) for each in parameters] == list(expected.items())
+
+
+def test_rab_gets_no_gradient_without_has_drab():
+    call = make_call((5, 3), rab_heads=1, **EXACT) | {"has_drab": False}
+    call["q"].requires_grad_()
+    call["rab"].requires_grad_()
+    ours(call).sum().backward()
+    assert call["q"].grad.any() and call["rab"].grad is None
+
+
+def spy_on(monkeypatch, module, name):
+    calls, real = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args, **keywords: calls.append(args) or real(*args, **keywords))
+    return calls
+
+
+@pytest.mark.parametrize("shares_offsets", [True, False])
+def test_a_training_call_reads_q_k_and_v_in_place(monkeypatch, shares_offsets):
+    calls = spy_on(monkeypatch, _contiguous, "hstu_mha")
+    call = make_call(**RANKING, **EXACT)
+    if shares_offsets:
+        call["cu_seqlens_q"] = call["cu_seqlens_k"]
+    assert_matches(results_of(ours, call, True), call)
+    assert [[x.data_ptr() for x in args[2:5]] for args in calls] == [[call[name].data_ptr() for name in "qkv"]]
+
+
+def test_a_paged_call_reads_the_cache_in_place(monkeypatch):
+    calls = spy_on(monkeypatch, _paged, "delta_hstu_mha")
+    call = make_call(**PAGED_CASES["candidates"], **EXACT)
+    ours(call)
+    expected = [x.data_ptr() for x in (call["q"], *call["kv_cache"].unbind(1))]
+    assert [[x.data_ptr() for x in args[2:5]] for args in calls] == [expected]
+
+
+def test_a_paged_call_has_no_backward():
+    with pytest.raises(RuntimeError, match="no backward"):
+        results_of(ours, make_call(**PAGED_CASES["candidates"], **EXACT), True)
+
+
+@pytest.mark.parametrize("targets", [None, (2, 0)])
+def test_a_sequence_without_queries_may_have_stale_page_counts(targets):
+    call = make_call((7, 0), (3, 0), targets=targets, page_size=4, **EXACT)
+    assert torch.equal(ours(call | {"cu_seqlens_k": indices([0, 7, 99])}), ours(call))
+
+
+@pytest.mark.parametrize("extra", [{}, {"used_q": (0, 0), "used_k": (0, 0)}, {"targets": (0, 0), "page_size": 4}])
+def test_no_rows_and_no_sequences(extra):
+    call = make_call((0, 0), **extra, **EXACT)
+    assert ours(call).shape == (0, HEADS, DIM)
+    call = make_call((0, 0), padding=3, scaling=1, **extra, **EXACT)
+    per_sequence = [name for name, x in call.items() if isinstance(x, torch.Tensor) and x.ndim == 1]
+    for batch in (call, call | {name: call[name][:-2] for name in per_sequence}):
+        assert torch.equal(ours(batch), torch.zeros_like(call["q"]))
+
+
+@pytest.mark.parametrize("name", ["ranking", "unequal_window", "rab", "used", "candidates"])
+def test_compiles_into_one_graph(name):
+    torch.compiler.reset()
+    is_dynamic = name == "ranking"  # symbolic sizes take seconds to trace
+    compiled = torch.compile(hstu_attn_varlen_func, fullgraph=True, dynamic=is_dynamic, backend="aot_eager")
+    call = make_call(**(CASES | PAGED_CASES)[name], **EXACT)
+    assert_matches(results_of(lambda call: compiled(**call), call, name in CASES), call)
+
+
+def test_fx_traces_it_as_one_node():
+    def attention(x, cu_seqlens):
+        return hstu_attn_varlen_func(x, x, x, cu_seqlens, cu_seqlens, None, None, 3, 3, -1, None, None)
+
+    traced, x = torch.fx.symbolic_trace(attention), torch.randn(5, 1, 4)
+    assert sum(node.op == "call_function" for node in traced.graph.nodes) == 1
+    assert torch.equal(traced(x, offsets([2, 3])), attention(x, offsets([2, 3])))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["ranking", "unequal_window", "shorter", "used", "candidates"])
+def test_a_cuda_graph_replays_with_other_lengths(name):
+    case = (CASES | PAGED_CASES)[name]
+    captured = make_call(**case)
+    graph, results = capture(lambda: results_of(ours, captured, name in CASES))
+    per_sequence = case.keys() & {"keys", "queries", "used_q", "used_k", "contexts", "targets"}
+    call = make_call(**case | {field: case[field][::-1] for field in per_sequence})
+    for field, x in call.items():
+        if isinstance(x, torch.Tensor):
+            captured[field].copy_(x)
+    graph.replay()
+    assert_matches(results, call)
+
+
+SMALL = {"keys": (6, 4), "queries": (3, 2), "targets": (2, 1)}
+SMALL_PAGED = SMALL | {"page_size": 16}
+BAD_ARGUMENTS = [
+    (SMALL, {"func": torch.zeros(1, 1, 5)}, NotImplementedError, "func"),
+    (SMALL, {"quant_mode": 0}, NotImplementedError, "quant_mode"),
+    (SMALL, {"has_drab": True}, ValueError, "has_drab needs rab"),
+    (SMALL, {"window_size": (2, 0)}, ValueError, "num_targets needs the causal mask"),
+    ({"keys": (3,), "contexts": (1,)}, {"window_size": (-1, -1)}, ValueError, "num_contexts needs the causal mask"),
+    (SMALL, {"window_size": 3}, TypeError, "window_size must be a pair"),
+    (SMALL, {"target_group_size": 0}, ValueError, "target_group_size"),
+    (SMALL, {"max_seqlen_q": 7}, ValueError, "max_seqlen_q"),
+    (SMALL, {"max_seqlen_k": torch.tensor(6)}, TypeError, "max_seqlen_k"),
+    (SMALL, {"scaling_seqlen": 0}, ValueError, "scaling_seqlen"),
+    (SMALL, {"seqused_q": 6}, TypeError, "seqused_q"),
+    (SMALL, {"seqused_k": indices([1])}, ValueError, "seqused_k"),
+    (SMALL, {"cu_seqlens_k": torch.tensor([0.0, 6, 10])}, TypeError, "cu_seqlens_k"),
+    (SMALL, {"q": torch.zeros(5, 16)}, ValueError, "q must have shape"),
+    (SMALL, {"rab": torch.zeros(2, 6, 6)}, ValueError, "rab must have shape"),
+    (SMALL, {"rab": torch.zeros(2, 1, 5, 5)}, ValueError, "rab must have a row"),
+    (SMALL_PAGED, {"page_ids": None}, TypeError, "NoneType for page_ids"),
+    (SMALL_PAGED, {"rab": torch.zeros(2, 1, 6, 6)}, NotImplementedError, "rab cannot be combined"),
+    (SMALL_PAGED, {"k": torch.zeros(1, 1, 1), "v": torch.zeros(1, 1, 1)}, ValueError, "hold q's rows"),
+    (SMALL_PAGED, {"kv_cache": torch.zeros(3, 16, HEADS, DIM).double()}, ValueError, "kv_cache must have shape"),
+    (SMALL_PAGED, {"kv_cache": torch.zeros(3, 2, 16, HEADS, DIM)}, TypeError, "kv_cache must have q's dtype"),
+]
+
+
+@pytest.mark.parametrize(("case", "change", "error", "message"), BAD_ARGUMENTS, ids=[x[3] for x in BAD_ARGUMENTS])
+def test_a_bad_argument_is_named(case, change, error, message):
+    with pytest.raises(error, match=message):
+        ours(make_call(**case, **EXACT) | change)
+
+
+SMALL_RANKING = SMALL | {"contexts": (1, 1), "group": 2}
+CANDIDATES = PAGED_CASES["candidates"]
+MALFORMED = [
+    (SMALL_RANKING, "cu_seqlens_q", [0, 3, 6], "cu_seqlens_q must not pass"),
+    (SMALL_RANKING, "cu_seqlens_k", [0, 8, 9], "more queries than there are keys.* sequence 1"),
+    (SMALL_RANKING, "seqused_q", [4, 1], "seqused_q must be between.* sequence 0"),
+    (SMALL_RANKING, "seqused_k", [6, 5], "seqused_k must be between.* sequence 1"),
+    (SMALL_RANKING, "num_contexts", [0, -1], "num_contexts"),
+    (SMALL_RANKING | {"queries": (6, 4)}, "cu_seqlens_q", [0, 6, 8], "cu_seqlens_q must equal cu_seqlens_k"),
+    (CANDIDATES, "last_page_lens", [1, 32, 3, 32, 32], "last_page_lens must describe.* sequence 0"),
+    (CANDIDATES, "num_targets", [20, 0, 137, 5, 32], "num_targets must not exceed.* sequence 4"),
+    (CANDIDATES, "page_offsets", [90, 95, 95, 96, 96, 98], "page_offsets must not pass"),
+    (CANDIDATES, "page_ids", [99] * 10, "page_ids must lie in"),
+]
+on_malformed_values = pytest.mark.parametrize(
+    ("case", "name", "values", "message"), MALFORMED, ids=[x[3] for x in MALFORMED]
+)
+
+
+@on_malformed_values
+def test_malformed_values_are_named_on_a_cpu(case, name, values, message):
+    with pytest.raises(ValueError, match=message):
+        results_of(ours, make_call(**case, **EXACT) | {name: indices(values)}, "page_size" not in case)
+
+
+@on_malformed_values
+def test_malformed_values_do_not_pass_unseen_without_a_sync(case, name, values, message, monkeypatch):
+    call = make_call(**case) | {name: indices(values).to(DEVICE)}
+    if ON_GPU:
+        assert results_of(ours, call, "page_size" not in case)["out"].isnan().any()
+        return
+    for module in (_varlen, _contiguous):
+        monkeypatch.setattr(module, "may_read_values", lambda offsets: False)
+    # What the attention itself refuses on a CPU is NaN on a GPU.
+    with pytest.raises(ValueError, match=r"seq_offsets|page_ids"):
+        results_of(ours, call, "page_size" not in case)

@@ -1,0 +1,62 @@
+"""The fuzzer: its properties hold on a few examples, and a failure comes out shrunk."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ut.fuzz import planted, replay, worker
+from ut.fuzz.__main__ import parse
+from ut.fuzz.draws import attention_draws, cache_draws
+from ut.fuzz.stints import Stint, UnknownChoice, stints
+from ut.support.backends import PYTORCH
+from ut.support.variants import HALF_GROUPS
+
+ATTENTION = attention_draws(HALF_GROUPS, page_size=16, deterministic=False)
+CACHE = cache_draws("window", page_size=4, most_steps=12)
+
+
+@pytest.mark.parametrize("check", ATTENTION, ids=lambda check: check.__name__)
+@given(data=st.data())
+def test_each_property_holds(backend, check, data):
+    check(backend, *data.draw(ATTENTION[check]))
+
+
+@settings(max_examples=10)
+@given(data=st.data())
+def test_the_cache_follows_its_model(data):
+    replay.cache_follows_its_model(PYTORCH, *data.draw(CACHE[replay.cache_follows_its_model]))
+
+
+def test_a_failure_is_shrunk_to_a_case_that_can_be_pasted():
+    def equals_fp64(backend, case, deterministic):
+        assert max(case.lengths) < 20
+
+    messages = []
+    stint = Stint(PYTORCH, {equals_fp64: ATTENTION[replay.equals_fp64]}, examples=50, seed=0)
+    worker._search_stint(lambda *message: messages.append(message), stint, last_start=float("inf"))
+    event, example, message = messages[-1]
+    assert event == "shrunk" and message.startswith("AssertionError")
+    cases = []
+    exec(example.call, vars(replay) | {"equals_fp64": lambda backend, case, deterministic: cases.append(case)})
+    # Shrinking may stop at a tile edge, which `draw_size` reaches by other choices than the true minimum.
+    assert cases[0].lengths in [(20,), (31,), (32,)]
+    assert (cases[0].padding, cases[0].seed) == ((0, 0), 0)
+
+
+def test_the_seed_picks_the_stints():
+    def first_seed(seed):
+        return next(stints(parse(["--seed", str(seed)]), worker=0)).seed
+
+    assert first_seed(1) == first_seed(1) != first_seed(2)
+
+
+def test_an_unknown_backend_is_named():
+    with pytest.raises(UnknownChoice, match=r"--backends takes .*pytorch.*, got cutlass"):
+        next(stints(parse(["--backends", "cutlass"]), worker=0))
+
+
+@pytest.mark.parametrize("fault", planted.FAULTS)
+def test_each_planted_fault_still_has_its_place(fault):
+    path, source = planted.source_with(fault)
+    assert source != (planted.ROOT / path).read_text()
+    compile(source, path, "exec")

@@ -1,0 +1,54 @@
+"""A kernel has the same key in Triton's disk cache in every process, so that it is compiled once."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+
+from hstu_ops import _kernels
+from ut.support.paths import ROOT
+
+tl = pytest.importorskip("triton.language")
+
+PRINT_KEYS = """
+import sys, torch
+from bench.offline import compiling_for
+from hstu_ops._kernels import portable
+from hstu_ops._kernels.runtime.launcher import Launcher
+from hstu_ops._call import Grads
+from ut.support.compile_kernels import every_score, make_call
+
+keys = {}
+with compiling_for("sm_90"):
+    Launcher.run_through_triton = lambda self, *_: keys.update({self.kernel.__name__: self.kernel.cache_key})
+    for step in sys.argv[1:]:
+        call = make_call(torch.float16, 64, 64, score=every_score(torch.float16) if "bias" in step else None)
+        portable.backward(call, call.q, Grads(call.q, call.k, call.v)) if "back" in step else portable.forward(call)
+print(keys["forward_kernel"], keys["backward_kernel"])
+"""
+
+
+def keys_after(*steps):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", PRINT_KEYS, *steps]
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True).split()
+
+
+def test_keys_do_not_depend_on_the_order_of_calls():
+    keys = keys_after("forward", "backward")
+    assert len(keys) == 2 and keys_after("backward with bias", "forward") == keys
+
+
+def test_constants_of_one_name_have_one_value():
+    """Triton sorts a kernel's constants by name, and then by the address of their module."""
+    _kernels.load("triton")
+    _kernels.load("hopper")
+    values = defaultdict(set)
+    for module in [module for name, module in sys.modules.items() if name.startswith("hstu_ops._kernels.")]:
+        for name, value in vars(module).items():
+            if isinstance(value, tl.constexpr):
+                values[name].add(value.value)
+    assert values["TILE"] == {128}
+    assert {name: found for name, found in values.items() if len(found) > 1} == {}

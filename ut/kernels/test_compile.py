@@ -1,0 +1,70 @@
+"""The kernels compile for GPUs that are not there, and fit them.
+
+HSTU_OPS_TEST_TRITONS may name a folder whose subfolders each hold another Triton release; `make test` sets it.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ut.support.paths import ROOT
+
+pytest.importorskip("triton")
+from bench.offline import TARGETS
+
+OLDEST_PORTABLE, OLDEST_HOPPER, NEWEST = "3.4.0", "3.6.0", "3.9.0"
+HOPPER_VARIANTS = ["64", "128", "256", "every_score"]
+
+
+def compile_kernels(backend, target, *variants, release=None):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    if release:
+        if "HSTU_OPS_TEST_TRITONS" not in os.environ:
+            pytest.skip("HSTU_OPS_TEST_TRITONS is not set")
+        folder = Path(os.environ["HSTU_OPS_TEST_TRITONS"], release).resolve()
+        assert (folder / "triton").is_dir()
+        environment["PYTHONPATH"] = str(folder)
+    command = [sys.executable, "-m", "ut.support.compile_kernels", backend, target, *variants]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    kernels = json.loads(done.stdout.splitlines()[-1])
+    assert len(kernels) >= 3 * len(variants)  # the schedule, the forward and the backward
+    for name, usage in kernels.items():
+        assert usage["shared_bytes"] <= TARGETS[target].shared_bytes, name
+    return kernels
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+def test_portable_kernels_fit(target):
+    compile_kernels("portable", target, "128", "256", "every_mask", "fp32_256")
+
+
+@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
+def test_score_terms_fit_the_smallest_shared_memories(target):
+    compile_kernels("portable", target, "every_score")
+
+
+@pytest.mark.parametrize(
+    ("release", "target"),
+    [(OLDEST_PORTABLE, "sm_89"), (OLDEST_PORTABLE, "sm_100"), (OLDEST_HOPPER, "sm_90"), (NEWEST, "sm_90")],
+)
+def test_portable_kernels_on_other_releases(release, target):
+    compile_kernels("portable", target, "every_mask", "every_score", release=release)
+
+
+@pytest.mark.parametrize(
+    ("release", "variants"),
+    [(OLDEST_HOPPER, HOPPER_VARIANTS), (NEWEST, HOPPER_VARIANTS), (None, ["every_mask"])],
+    ids=["oldest", "newest", "installed"],
+)
+def test_hopper_kernels_keep_wgmma_asynchronous(release, variants):
+    if release is None:
+        pytest.importorskip("hstu_ops._kernels.hopper", exc_type=ImportError)
+    kernels = compile_kernels("hopper", "sm_90", *variants, release=release)
+    reports = [usage for name, usage in kernels.items() if "attention_kernel" in name]
+    assert len(reports) == 2 * len(variants)
+    assert not any(usage["serialized_wgmma"] for usage in reports), kernels

@@ -1,0 +1,52 @@
+"""Every entry of the shipped tables of tile sizes gives the right results."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ut.support.backends import HOPPER, KERNELS, ON_GPU, POINTERS, TMA, needs_gpu, on_backends
+from ut.support.inputs import Case
+from ut.support.tolerance import check
+from ut.support.variants import RELATIVE, Variant
+
+tuning = pytest.importorskip("hstu_ops._kernels.portable.tuning")
+pytestmark = [pytest.mark.compiles, pytest.mark.sanitizer]
+
+
+def check_width(backend, variant, width, **options):
+    variant = backend.adapt(replace(variant, qk_dim=width, v_dim=width))
+    check(backend, Case(variant, (600, 257) if ON_GPU else (131, 9), targets=(20, 1), padding=(0, 3), **options))
+
+
+@pytest.mark.parametrize("forward_key", [key for key in tuning.TUNED if "forward" in key])
+def test_tuned_portable_configs(forward_key, monkeypatch):
+    """Forced, so that any GPU with the shared memory for them, and the interpreter, runs another GPU's entries."""
+    gpu, _, _, width, loads = forward_key.split()
+    if ON_GPU and torch.cuda.get_device_capability() < divmod(int(gpu.removeprefix("sm_")), 10):
+        pytest.skip(f"tuned for {gpu}")
+    if ON_GPU and width == "256" and torch.cuda.get_device_properties().shared_memory_per_block_optin < 208 << 10:
+        pytest.skip("needs more shared memory")
+    keys = [forward_key, forward_key.replace("forward", "backward")]
+    monkeypatch.setattr(tuning, "config_for", lambda *_: tuning.Config(*tuning.TUNED[keys.pop(0)]))
+    check_width(TMA if loads == "tma" else POINTERS, Variant(torch.bfloat16, 0, 0), int(width))
+    assert not keys
+
+
+def test_every_tuned_backward_has_its_forward():
+    assert {key.replace("backward", "forward") for key in tuning.TUNED} <= tuning.TUNED.keys()
+
+
+@needs_gpu
+@on_backends([backend for backend in KERNELS if backend != POINTERS])
+@pytest.mark.parametrize("terms", [("position",), ("position", "time")], ids="-".join)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_scoring_configs(backend, terms, width):
+    check_width(backend, replace(RELATIVE, score_terms=terms), width)
+
+
+@pytest.mark.skipif(HOPPER not in KERNELS, reason="needs the Hopper kernels")
+@pytest.mark.parametrize("max_seq_len", [1, 2**20], ids=["short", "long"])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_hopper_configs(width, max_seq_len):
+    check_width(HOPPER, Variant(torch.bfloat16, 0, 0), width, max_seq_len=max_seq_len)

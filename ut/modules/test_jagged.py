@@ -1,0 +1,120 @@
+"""The jagged helpers, against Python lists. Their JaggedTensor forms are in test_torchrec.py."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from hstu_ops import join_sequences, take_last, take_targets
+from ut.support.backends import DEVICE, needs_gpu
+
+
+def jagged(lengths, padding=0, device=DEVICE):
+    """Random rows, between `padding` rows of NaN at either end."""
+    offsets = torch.tensor(list(itertools.accumulate(lengths, initial=padding)), dtype=torch.int32, device=device)
+    nan = torch.full((padding, 3), torch.nan)
+    return torch.cat([nan, torch.randn(sum(lengths), 3), nan]).to(device).requires_grad_(), offsets
+
+
+def sequences(pair):
+    return [pair[0][start:end] for start, end in itertools.pairwise(pair[1].tolist())]
+
+
+def assert_same_with_gradients(actual, pieces, inputs):
+    """`actual` is the pieces end to end, then zeros."""
+    used = sum(map(len, pieces))
+    expected = torch.cat([*(x[:0] for x in inputs), *pieces, actual.new_zeros(len(actual) - used, 3)])
+    assert torch.equal(actual, expected)
+    grad = torch.randn_like(actual)
+    for ours, theirs in zip(*(torch.autograd.grad(y, inputs, grad) for y in (actual, expected)), strict=True):
+        assert torch.equal(ours, theirs)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(*[st.integers(0, 4)] * 3), max_size=5), st.integers(0, 2))
+@example([], 0)
+@example([(0, 0, 0), (0, 0, 0)], 0)
+def test_join_and_take_back(lengths, padding):
+    parts = context, history, candidates = [jagged([each[part] for each in lengths], padding) for part in range(3)]
+    leaves = [values for values, _ in parts]
+    joined, num_targets = join_sequences(history, candidates, context=context)
+    assert joined[1].tolist() == list(itertools.accumulate(map(sum, lengths), initial=0))
+    assert num_targets.tolist() == [each[2] for each in lengths]
+
+    targets, target_offsets = take_targets(joined, num_targets, len(candidates[0]))
+    assert torch.equal(target_offsets, candidates[1] - padding)
+    assert_same_with_gradients(targets, sequences(candidates), leaves)
+
+    pieces = [piece for user in zip(*map(sequences, parts), strict=True) for piece in user]
+    assert_same_with_gradients(join_sequences(history, candidates, context=context)[0][0], pieces, leaves)
+
+    last = [rows[-1:] if len(rows) else rows.new_zeros(1, 3) for rows in sequences(history)]
+    assert_same_with_gradients(take_last(history), last, [history[0]])
+
+
+def test_dense_parts_and_timestamps_join():
+    now = 1_700_000_000_000
+    history = now + torch.tensor([1, 2, 3]), torch.tensor([0, 1, 3])
+    (times, offsets), num_targets = join_sequences(
+        history, torch.full((2, 2), now + 9), context=torch.full((2, 1), now)
+    )
+    assert (times - now).tolist() == [0, 1, 9, 9, 0, 2, 3, 9, 9]
+    assert (offsets.tolist(), num_targets.tolist()) == ([0, 4, 9], [2, 2])
+    assert join_sequences(history)[1].tolist() == [0, 0]
+
+
+def test_parts_of_different_precision_join_in_the_wider():
+    history = jagged([1, 2])
+    (values, _), _ = join_sequences(history, context=torch.ones(2, 1, 3, dtype=torch.bfloat16, device=DEVICE))
+    assert torch.equal(values[[1, 3, 4]], history[0])
+
+
+def all_three(history, candidates):
+    joined, num_targets = join_sequences(history, candidates)
+    return take_targets(joined, num_targets, candidates[0].shape[0])[0].sum(0) + take_last(joined)
+
+
+@pytest.mark.parametrize("tracer", ["compile", "fx"])
+def test_one_graph_serves_other_lengths(tracer):
+    compiled = torch.compile(all_three, fullgraph=True, dynamic=True, backend="eager")
+    traced = compiled if tracer == "compile" else torch.fx.symbolic_trace(all_three)
+    for history_lengths, candidate_lengths in ([3, 0, 4], [2, 0, 3]), ([1, 5, 2, 2], [1, 1, 4, 0]):
+        parts = jagged(history_lengths), jagged(candidate_lengths)
+        torch.testing.assert_close(traced(*parts), all_three(*parts))
+
+
+def test_no_value_is_read_on_the_host():
+    assert all_three(jagged([3, 4], device="meta"), jagged([2, 1], device="meta")).shape == (2, 3)
+
+
+@needs_gpu
+def test_no_sync_on_a_gpu():
+    history, candidates = jagged([3, 4]), jagged([2, 1])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        all_three(history, candidates).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert candidates[0].grad[:, 0].tolist() == [2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: join_sequences(x[0]), TypeError, "history must be .* got a tensor without offsets"),
+        (lambda x: join_sequences(x, [1, 2]), TypeError, "candidates must be a JaggedTensor"),
+        (lambda x: join_sequences(x, torch.ones(3, 1, 3)), ValueError, "candidates has 3 sequences, but history has 2"),
+        (lambda x: join_sequences(x, context=torch.ones(2, 1, 4)), ValueError, r"context has rows of shape \[4\]"),
+        (lambda x: join_sequences(x, context=torch.ones(2, 3)), ValueError, "a dense context must be"),
+        (lambda x: join_sequences(x, torch.ones(2, 1, 3).long()), TypeError, "candidates is torch.int64"),
+        (lambda x: take_targets(x, torch.tensor([1]), 1), ValueError, r"num_targets must have shape \[2\]"),
+        (lambda x: take_targets(x, torch.ones(2), 2), TypeError, "num_targets must be int32 or int64"),
+        (lambda x: take_targets(x, torch.tensor([3, 0]), 3), RuntimeError, "between 0 and each sequence's length"),
+        (lambda x: take_targets(x, torch.tensor([1, 2]), 2), RuntimeError, "at least the sum of num_targets"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(jagged([2, 3], device="cpu"))

@@ -1,0 +1,326 @@
+"""The ops inside the rest of PyTorch: compile, export, autocast, checkpointing, fx, CUDA graphs, and schedules."""
+
+import enum
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from hstu_ops import Kernel, RelativeBias, build_schedule, delta_hstu_mha, hstu_mha, record_backends
+from hstu_ops._functional import op_arguments
+from hstu_ops._ops import Arguments
+from ut.support.backends import DEVICE, ON_GPU, needs_gpu
+
+HEADS, DIM = 2, 16
+ops = torch.ops.hstu_ops
+
+# Some calls here are ones that only the PyTorch path serves.
+pytestmark = pytest.mark.filterwarnings("ignore:hstu_ops. using the much slower")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def indices(*values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True)
+
+
+def batch(*lengths, dtype=torch.float32):
+    """q, k, v and seq_offsets."""
+    return *(leaf(sum(lengths), HEADS, DIM, dtype=dtype) for _ in range(3)), indices(0, *lengths).cumsum(0)
+
+
+def every_option(rows):
+    return {
+        "num_targets": indices(2, 3),
+        "contextual_seq_len": indices(1, 2),
+        "max_attn_len": 3,
+        "global_prefix_len": 1,
+        "target_group_size": 2,
+        "attn_scale": leaf(rows),
+        "relative_bias": RelativeBias(leaf(HEADS, 7), leaf(1, 9), torch.arange(rows, device=DEVICE) ** 2),
+        "attn_bias": leaf(1, HEADS, 9, 9),
+        "attn_mask": torch.rand(2, 1, 9, 9, device=DEVICE) > 0.2,
+    }
+
+
+def with_grads(out, *leaves):
+    return out, *torch.autograd.grad(out, leaves, torch.ones_like(out))
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def attend(q, k, v, offsets, **options):
+    return hstu_mha(8, 0.5, q, k, v, offsets, deterministic=True, **options)
+
+
+class TwoLayers(torch.nn.Module):
+    def forward(self, q, k, v, offsets, targets):
+        schedule = build_schedule(offsets, q.shape[0], targets, 1)
+        for _ in range(2):
+            q = attend(q, k, v, offsets, num_targets=targets, contextual_seq_len=1, schedule=schedule)
+        return q
+
+
+def test_the_schema_is_the_fields_of_arguments():
+    schema = ops.mha.default._schema.arguments
+    assert tuple(each.name for each in schema) == Arguments._fields
+    assert {each.name: each.default_value for each in schema if each.has_default_value()} == Arguments._field_defaults
+
+
+@pytest.mark.parametrize("kind", ["plain", "every_option", "delta"])
+def test_opcheck_forward(kind):
+    q, k, v, offsets = batch(5, 9)
+    options = {"plain": {}, "every_option": every_option(14) | {"dropout_pr": 0.25}, "delta": {"is_delta": True}}[kind]
+    arguments = op_arguments(8, 0.5, leaf(4, HEADS, DIM) if kind == "delta" else q, k, v, offsets, **options)
+    assert set(torch.library.opcheck(ops.mha.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_opcheck_backward_and_schedule():
+    q, k, v, offsets = batch(5, 9)
+    arguments = op_arguments(8, 0.5, q, k, v, offsets, **every_option(14))
+    backward = (q.detach(), [True, False, True], *(a.detach() if torch.is_tensor(a) else a for a in arguments))
+    buffer = torch.zeros(14, 3 * HEADS * DIM, device=DEVICE)
+    results = [
+        torch.library.opcheck(ops.mha_backward.default, backward),
+        torch.library.opcheck(ops.mha_backward_into.default, (buffer, [64, 0, 32], *backward)),
+        # A table has entries that nothing writes or reads, so two of them cannot be compared.
+        torch.library.opcheck(ops.build_schedule.default, (offsets, 14), test_utils=("test_schema", "test_faketensor")),
+    ]
+    assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_compiled_graph_serves_every_batch():
+    def layer(max_seq_len, window, q, k, v, offsets, targets):
+        schedule = build_schedule(offsets, q.shape[0], targets)
+        options = {"num_targets": targets, "max_attn_len": window, "schedule": schedule, "deterministic": True}
+        return hstu_mha(max_seq_len, 0.5, q, k, v, offsets, kernel=Kernel.AUTO, **options)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for window, lengths in [(4, (5, 9, 3)), (6, (40, 2, 2, 7)), (50, (150, 3, 8, 8, 2))]:
+        inputs = (max(lengths), window, *batch(*lengths), indices(*[1] * len(lengths)))
+        assert_equal(with_grads(compiled(*inputs), *inputs[2:5]), with_grads(layer(*inputs), *inputs[2:5]))
+
+
+def test_compile_with_every_option():
+    q, k, v, offsets = batch(5, 9)
+    options = every_option(14)
+    leaves = (q, k, v, options["attn_scale"], options["attn_bias"], *options["relative_bias"][:2])
+    results = []
+    for function in (attend, torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)):
+        torch.manual_seed(1)
+        results.append(with_grads(function(q, k, v, offsets, dropout_pr=0.25, **options), *leaves))
+    assert_equal(*results)
+
+
+def test_compile_delta():
+    _, k, v, offsets = batch(5, 9, 4)
+    inputs = (8, 0.5, leaf(6, HEADS, DIM), k, v, offsets)
+    compiled = torch.compile(delta_hstu_mha, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_equal(compiled(*inputs), delta_hstu_mha(*inputs))
+
+
+def test_a_compiled_call_still_checks_its_input():
+    q, k, v, offsets = batch(5, 9)
+    with pytest.raises(ValueError, match="v must have shape"):
+        torch.compile(attend, backend="aot_eager", fullgraph=True)(q, k, v[:-1], offsets)
+
+
+def backward_into_one_buffer(uvqk, weight, offsets, dout):
+    _, v, q, k = uvqk.unflatten(1, (4, HEADS, DIM)).unbind(1)
+    width = HEADS * DIM
+    buffer = uvqk @ weight  # stands for du, and needs no generated kernel
+    columns = [2 * width, 3 * width, width]
+    ops.mha_backward_into(buffer, columns, dout, [False] * 3, 8, 0.5, q, k, v, offsets, deterministic=True)
+    return buffer
+
+
+def test_gradients_land_in_one_buffer_and_compile_copies_none():
+    uvqk, offsets = leaf(14, 4 * HEADS * DIM), indices(0, 5, 14)
+    u, v, q, k = uvqk.unflatten(1, (4, HEADS, DIM)).unbind(1)
+    dout = torch.randn_like(q)
+    (expected,) = torch.autograd.grad([attend(q, k, v, offsets), u.square().sum()], uvqk, [dout, None])
+    inputs = (uvqk.detach(), 2 * torch.eye(4 * HEADS * DIM, device=DEVICE), offsets, dout)
+    assert_equal(backward_into_one_buffer(*inputs), expected)
+
+    compiled = torch.compile(backward_into_one_buffer, fullgraph=True, dynamic=True)
+    actual, (code,) = run_and_get_code(compiled, *inputs)
+    assert_equal(actual, expected)
+    assert code.count(f"= empty_strided_{DEVICE.type}(") == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_is_saved_loaded_and_takes_other_batches(strict):
+    rows, sequences = torch.export.Dim("rows"), torch.export.Dim("sequences")
+    shapes = [{0: rows}] * 3 + [{0: sequences + 1}, {0: sequences}]
+    program = torch.export.export(
+        TwoLayers(), (*batch(5, 9, 4), indices(1, 2, 0)), dynamic_shapes=shapes, strict=strict
+    )
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    inputs = (*batch(140, 3, 7, 2), indices(5, 1, 0, 1))
+    assert_equal(torch.export.load(file).module()(*inputs), TwoLayers()(*inputs))
+
+
+def test_fx_traces_through_the_public_functions():
+    def model(q, k, v, offsets, targets, table):
+        out = TwoLayers().forward(q, k, v, offsets, targets)
+        return delta_hstu_mha(8, 0.5, out[:2], k, v, offsets, kernel=Kernel.AUTO, relative_bias=RelativeBias(table))
+
+    inputs = (*batch(5, 9), indices(1, 2), leaf(1, 5))
+    assert_equal(torch.fx.symbolic_trace(model)(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("how", ["eager", "inference", "compiled"])
+def test_autocast_casts_q_k_and_v(how):
+    q, k, v, offsets = batch(5, 9)
+    expected = with_grads(attend(q.bfloat16(), k.bfloat16(), v.bfloat16(), offsets), q, k, v)
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if how == "compiled" else attend
+    with torch.autocast(DEVICE.type, torch.bfloat16), torch.inference_mode(how == "inference"):
+        out = function(q, k.bfloat16(), v, offsets)
+        assert_equal(out, expected[0])
+        if how != "inference":
+            assert_equal(with_grads(out, q, k, v), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_dropout_draw_and_keeps_the_schedule(reentrant):
+    *qkv, offsets = batch(5, 9)
+    schedule = build_schedule(offsets, 14)
+
+    def layer(q, k, v, offsets):
+        return attend(q, k, v, offsets, dropout_pr=0.5, schedule=schedule).square()
+
+    torch.manual_seed(1)
+    expected = with_grads(layer(*qkv, offsets), *qkv)
+    torch.manual_seed(1)
+    out = checkpoint(layer, *qkv, offsets, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_equal((out, *(each.grad for each in qkv)), expected)
+
+
+@needs_gpu
+def test_a_cuda_graph_draws_new_dropout_on_each_replay():
+    inputs = [each.detach() for each in batch(50, 90, dtype=torch.bfloat16)]
+    attend(*inputs, dropout_pr=0.5)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attend(*inputs, dropout_pr=0.5)
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert first.isfinite().all() and not torch.equal(first, out)
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("options", "error"), [({"kernel": "pytorch"}, ValueError), ({"validate": True}, RuntimeError)]
+)
+def test_what_needs_a_sync_refuses_capture(options, error):
+    inputs = batch(5, 9)
+    with pytest.raises(error, match="CUDA graph cannot capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        attend(*inputs, **options)
+
+
+def test_meta_tensors():
+    q, k, v, offsets = (each.to("meta") for each in batch(5, 9))
+    results = with_grads(attend(q, k, v[..., :4], offsets, schedule=build_schedule(offsets, 14)), q, k, v)
+    assert [(each.is_meta, each.shape[2]) for each in results] == [(True, 4)] + [(True, DIM)] * 3
+    with pytest.raises(ValueError, match="k must have shape"):
+        attend(q, k[1:], v, offsets)
+
+
+def test_flops_count_the_pairs_inside_each_sequence():
+    q, k, v, offsets = batch(5, 9)
+    with FlopCounterMode(display=False) as counter:
+        with_grads(attend(q, k, v, offsets), q)
+    one_product = 2 * (5 * 5 + 9 * 9) * HEADS * DIM
+    assert counter.get_flop_counts()["Global"] == {ops.mha: 2 * one_product, ops.mha_backward: 5 * one_product}
+
+
+def test_double_backward_is_an_error():
+    q, k, v, offsets = batch(5, 9)
+    (dq,) = torch.autograd.grad(attend(q, k, v, offsets).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        (dq.square().sum() + k.sum()).backward()
+
+
+@pytest.mark.parametrize("shape", [(), (14,)])
+def test_the_gradient_of_attn_scale_ignores_padding(shape):
+    q, k, v, _ = batch(14, dtype=torch.float64)
+    scale, offsets = leaf(*shape, dtype=torch.float64), indices(2, 5, 11)
+    assert torch.autograd.gradcheck(lambda scale: attend(q, k, v, offsets, attn_scale=scale), scale, fast_mode=True)
+    dout = torch.randn_like(v)
+    expected = torch.autograd.grad(attend(q, k, v, offsets, attn_scale=scale), scale, dout)
+    for tensor in (q, k, v, dout):
+        tensor.detach()[[0, 1, 11, 12, 13]] = torch.nan
+    assert_equal(torch.autograd.grad(attend(q, k, v, offsets, attn_scale=scale), scale, dout), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_schedule_changes_no_result(mode, compiled):
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    with mode():
+        inputs, options = batch(5, 140), {"num_targets": indices(1, 4), "contextual_seq_len": indices(2, 0)}
+        schedule = build_schedule(inputs[3], 145, **options)
+        assert_equal(function(*inputs, schedule=schedule, **options), attend(*inputs, **options))
+
+
+@pytest.mark.parametrize("wrong", ["seq_offsets", "rows", "num_targets", "contextual_seq_len"])
+def test_a_schedule_of_another_batch_is_an_error(wrong):
+    q, k, v, offsets = batch(5, 9)
+    options = {"num_targets": indices(1, 2), "contextual_seq_len": 2}
+    other = {"seq_offsets": indices(0, 9, 14), "rows": 15, "num_targets": None, "contextual_seq_len": 3}[wrong]
+    schedule = build_schedule(**{"seq_offsets": offsets, "rows": 14, **options, wrong: other})
+    with pytest.raises(ValueError, match=f"schedule must be built .*{wrong}"):
+        attend(q, k, v, offsets, schedule=schedule, **options)
+
+
+@pytest.mark.parametrize("changed", ["seq_offsets", "num_targets", "contextual_seq_len"])
+def test_a_stale_schedule_is_an_error(changed):
+    q, k, v, offsets = batch(5, 9)
+    options = {"num_targets": indices(1, 2), "contextual_seq_len": indices(1, 1)}
+    schedule = build_schedule(offsets, 14, **options)
+    options.get(changed, offsets)[1] += 1
+    with pytest.raises(ValueError, match="schedule is stale"):
+        attend(q, k, v, offsets, schedule=schedule, **options)
+
+
+def test_a_compiled_call_never_reads_a_table_that_it_cannot_check():
+    q, k, v, offsets = batch(5, 9)
+    schedule = build_schedule(offsets, 14)
+    offsets[1] += 1
+    counter = CompileCounterWithBackend("aot_eager")
+    out = torch.compile(attend, backend=counter, fullgraph=True)(q, k, v, offsets, schedule=schedule)
+    assert_equal(out, attend(q, k, v, offsets))
+    (call,) = counter.graphs[0].graph.find_nodes(op="call_function", target=ops.mha.default)
+    assert Arguments(*call.args).schedule is None
+
+
+HammerKernel = enum.Enum("HammerKernel", ["PYTORCH", "CUDA", "TLX", "TRITON_CC"])
+
+
+@pytest.mark.parametrize("kernel", ["auto", "pytorch", Kernel.AUTO, Kernel.PYTORCH, *HammerKernel])
+def test_kernels_go_by_name(kernel):
+    q, k, v, offsets = batch(5, 9)
+    with record_backends() as served:
+        with_grads(attend(q, k, v, offsets, kernel=kernel), q)
+    backend = "triton" if ON_GPU and kernel not in ("pytorch", Kernel.PYTORCH, HammerKernel.PYTORCH) else "pytorch"
+    assert served == [("forward", backend), ("backward", backend)]

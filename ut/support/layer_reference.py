@@ -1,0 +1,100 @@
+"""The stack's specification in fp64, and the small batches that its tests share."""
+
+import dataclasses
+import itertools
+
+import torch
+from torch.nn import functional
+
+from hstu_ops import HSTUConfig, HSTUStack, RelativeBias, reference_hstu_mha
+from ut.support.backends import DEVICE, PORTABLE
+
+LAYER_KERNELS = ["pytorch", "triton"] if PORTABLE else ["pytorch"]
+SMALL = HSTUConfig(20, num_heads=2, hidden_dim=6, attention_dim=8, max_seq_len=4, output_dropout_ratio=0.0)
+
+
+def make_stack(config=SMALL, *, kernel="auto", recompute=True, dtype=None, **changes):
+    """A stack whose norms and biases are away from their initial ones and zeros, which would hide faults."""
+    torch.manual_seed(0)
+    stack = HSTUStack(dataclasses.replace(config, **changes), kernel=kernel, recompute=recompute)
+    with torch.no_grad():
+        for name, parameter in stack.named_parameters():
+            if not name.endswith(".weight"):
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return stack.to(DEVICE, dtype)
+
+
+def make_batch(lengths=(9, 0, 14), config=SMALL, dtype=torch.float32):
+    torch.manual_seed(1)
+    rows = sum(lengths)
+    return {
+        "x": torch.randn(rows, config.embedding_dim).to(DEVICE, dtype).requires_grad_(),
+        "seq_offsets": torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE),
+        "num_targets": torch.tensor([length // 3 for length in lengths], dtype=torch.int64, device=DEVICE),
+        "timestamps": (1_700_000_000 + torch.randint(9, (rows,)).cumsum(0)).to(DEVICE),
+    }
+
+
+def differentiate(function, parameters, batch):
+    """The result, and the gradients of x and every parameter."""
+    y = function(**batch)
+    leaves = {"x": batch["x"], **parameters}
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).bfloat16().to(y)
+    return {"y": y.detach(), **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
+
+
+def run(stack, batch, function=None):
+    return differentiate(stack if function is None else function, dict(stack.named_parameters()), batch)
+
+
+def expect(stack, batch, dropout_factor=1.0):
+    """What `run` must return."""
+    parameters = {name: value.detach().double().requires_grad_() for name, value in stack.named_parameters()}
+
+    def specification(x, **sequences):
+        for index in range(stack.config.num_layers):
+            prefix = f"layers.{index}."
+            own = {name.removeprefix(prefix): value for name, value in parameters.items() if name.startswith(prefix)}
+            x = _layer(stack.config, own, x, dropout_factor, **sequences)
+        return x
+
+    return differentiate(specification, parameters, batch | {"x": batch["x"].detach().double().requires_grad_()})
+
+
+def relative_errors(results, expected):
+    assert results.keys() == expected.keys()
+    return {name: float((results[name] - exact).norm() / exact.norm()) for name, exact in expected.items()}
+
+
+def assert_close(results, expected, limit=2e-5):
+    wrong = {name: error for name, error in relative_errors(results, expected).items() if not error <= limit}
+    assert not wrong
+
+
+def _layer(c, p, x, dropout_factor, seq_offsets, num_targets, timestamps, query_timestamps=None, context_lens=None):
+    heads, v_width, qk_width = c.num_heads, c.num_heads * c.hidden_dim, c.num_heads * c.attention_dim
+    normed = functional.layer_norm(x, x.shape[1:], p["projection.norm_weight"], p["projection.norm_bias"], 1e-6)
+    u, v, q, k = (normed @ p["projection.weight"] + p["projection.bias"]).split([v_width] * 2 + [qk_width] * 2, 1)
+    u = functional.silu(u)
+    a = reference_hstu_mha(
+        c.max_seq_len,
+        c.attn_alpha or c.attention_dim**-0.5,
+        *(each.unflatten(1, (heads, -1)) for each in (q, k, v)),
+        seq_offsets,
+        causal=c.causal,
+        num_targets=num_targets,
+        max_attn_len=c.max_attn_len,
+        contextual_seq_len=c.contextual_seq_len if context_lens is None else context_lens,
+        min_full_attn_seq_len=c.min_full_attn_seq_len,
+        global_prefix_len=c.global_prefix_len,
+        target_group_size=c.target_group_size,
+        relative_bias=RelativeBias(
+            p.get("attention.position_bias"), p.get("attention.time_bias"), timestamps, query_timestamps
+        ),
+    )
+    affine = p["output.norm_weight"], p["output.norm_bias"]
+    if c.use_group_norm:
+        norm = functional.group_norm(a, heads, *affine, 1e-6)
+    else:
+        norm = functional.layer_norm(a.flatten(1), [v_width], *affine, 1e-6)
+    return x + (torch.cat([u, a.flatten(1), u * norm.flatten(1)], 1) * dropout_factor) @ p["output.weight"]

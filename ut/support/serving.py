@@ -1,0 +1,74 @@
+"""A served stack beside the specification, for the tests of the cache and of deployment."""
+
+import itertools
+import zlib
+
+import torch
+
+from hstu_ops import PagedKVCache
+from ut.support.backends import DEVICE
+from ut.support.layer_reference import assert_close, expect
+
+BIAS = {"position_bias_len": 5, "time_bias_buckets": 12}
+APPENDABLE = {
+    "plain": {"num_layers": 3},
+    "bias": {"num_layers": 2, "bias_per_head": True, **BIAS},
+    "window": {"num_layers": 2, "max_attn_len": 3, "global_prefix_len": 2, "target_group_size": 2, **BIAS},
+    "equal_dims": {"num_layers": 2, "hidden_dim": 8, "use_group_norm": True, "min_full_attn_seq_len": 2},
+    "one_layer_context": {"contextual_seq_len": 3, "max_attn_len": 4, "min_full_attn_seq_len": 2},
+    "one_layer_not_causal": {"causal": False, "max_attn_len": 4, "target_group_size": 2, "position_bias_len": 5},
+}
+
+
+class Server:
+    """Remembers each user's rows, so that every result can be compared with the full forward in fp64."""
+
+    def __init__(self, stack, num_pages=40, page_size=4, limit=2e-5):
+        self.stack, self.limit, self.dtype = stack, limit, next(stack.parameters()).dtype
+        self.cache = PagedKVCache(stack.config, num_pages, page_size, device=DEVICE, dtype=self.dtype)
+        self.rows, self.contexts = {}, {}
+
+    def draw(self, users, counts, padding=0):
+        """x, seq_offsets, timestamps and query_timestamps for new rows. Padding rows hold NaN."""
+        seed = zlib.crc32(repr((users, counts, [len(self.rows.get(user, [()])[0]) for user in users])).encode())
+        generator, rows = torch.Generator().manual_seed(seed), sum(counts) + 2 * padding
+        x = torch.randn(rows, self.stack.config.embedding_dim, generator=generator).to(self.dtype)
+        x[:padding] = x[rows - padding :] = torch.nan
+        times = 1_700_000_000 + torch.randint(9, (rows,), generator=generator).cumsum(0)
+        offsets = torch.tensor(list(itertools.accumulate(counts, initial=padding)), dtype=torch.int32)
+        new = {"x": x, "seq_offsets": offsets, "timestamps": times, "query_timestamps": times + 3}
+        return {name: value.to(DEVICE) for name, value in new.items()}
+
+    def prefill(self, users, counts, contexts=None, padding=0):
+        new = self.draw(users, counts, padding)
+        context_lens = None if contexts is None else new["seq_offsets"].new_tensor(contexts)
+        y = self.stack.prefill(self.cache, users, **new, context_lens=context_lens)
+        for user, context in zip(users, contexts or [self.stack.config.contextual_seq_len] * len(users), strict=True):
+            self.rows.pop(user, None)
+            self.contexts[user] = context
+        self.rows.update(self.check(y, users, new, are_targets=False))
+
+    def append(self, users, counts, padding=0):
+        new = self.draw(users, counts, padding)
+        self.rows.update(self.check(self.stack.append(self.cache, users, **new), users, new, are_targets=False))
+
+    def score(self, users, counts, padding=0):
+        new = self.draw(users, counts, padding)
+        self.check(self.stack.score_candidates(self.cache.snapshot(users), **new), users, new)
+
+    def check(self, y, users, new, are_targets=True):
+        """Compares what the stack adds to x. Returns each user's rows with the new ones."""
+        names, offsets = ("x", "timestamps", "query_timestamps"), new["seq_offsets"].tolist()
+        wholes, is_new = [], []
+        for user, (start, stop) in zip(users, itertools.pairwise(offsets), strict=True):
+            old = self.rows.get(user, [new[name][:0] for name in names])
+            wholes.append([torch.cat([part, new[name][start:stop]]) for part, name in zip(old, names, strict=True)])
+            is_new += [False] * len(old[0]) + [True] * (stop - start)
+        batch = {name: torch.cat(parts) for name, parts in zip(names, zip(*wholes, strict=True), strict=True)}
+        batch["seq_offsets"] = torch.tensor([0, *itertools.accumulate(len(x) for x, *_ in wholes)], device=DEVICE)
+        batch["num_targets"] = new["seq_offsets"].diff().long() if are_targets else None
+        batch["context_lens"] = torch.tensor([self.contexts[user] for user in users], device=DEVICE)
+        x, exact = batch["x"][is_new].double(), expect(self.stack, batch)["y"][is_new]
+        assert y.shape == new["x"].shape and y.dtype == self.dtype and not y.requires_grad
+        assert_close({"added": y[offsets[0] : offsets[-1]] - x}, {"added": exact - x}, self.limit)
+        return dict(zip(users, wholes, strict=True))

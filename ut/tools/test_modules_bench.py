@@ -1,0 +1,38 @@
+"""The layer benchmark, on a tiny batch."""
+
+import json
+
+import pytest
+
+from bench import layer
+from hstu_ops._ops import layer_body
+from ut.support.backends import DEVICE
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    path = tmp_path / "workloads.toml"
+    path.write_text('[tiny]\nbatch = 6\nheads = 4\ndim = 128\nmax_len = 30\nspread = "uniform"\n')
+    return [*f"--workloads tiny --modes eager --repeats 1 --device {DEVICE} --workload-file".split(), str(path)]
+
+
+def test_it_checks_and_times_our_layer(arguments, tmp_path):
+    layer.main([*arguments, "--contenders", "ours", "ours+keep", "--json", str(tmp_path / "rows.json")])
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [row["contender"] for row in rows] == ["ours", "ours+keep"]
+    assert all(row["ms"] > 0 and 0 < row["error"] < 0.02 for row in rows)
+
+
+def test_a_wrong_result_fails_the_run(arguments, monkeypatch, capsys):
+    right = layer_body._add_output
+    monkeypatch.setattr(layer_body, "_add_output", lambda x, *rest: right(x, *rest) * (1.5 if x.itemsize == 2 else 1))
+    with pytest.raises(SystemExit, match="1"):
+        layer.main([*arguments, "--contenders", "ours"])
+    assert "WRONG RESULTS" in capsys.readouterr().out
+
+
+def test_a_speed_up_is_over_the_fastest_peer_with_the_same_recomputation():
+    times = {"ours": 2.0, "meta-tma": 4.0, "meta-pointers": 3.0, "meta-tma+keep": 1.0}
+    common = {"workload": "w", "mode": "eager", "peak_bytes": None, "error": 0.0}
+    table = layer.format_table([{"contender": name, "ms": ms, **common} for name, ms in times.items()])
+    assert [line.split()[4] for line in table.splitlines()[1:]] == ["1.50x", "0.75x", "1.00x", "1.00x"]
