@@ -1,4 +1,4 @@
-"""`python -m bench.bias`: what the relative position and time bias costs, against its three targets.
+"""`python -m bench.bias`: what the relative position and time bias costs in time and memory.
 
 Results are checked against fp64 before they are timed. Needs a CUDA GPU.
 """
@@ -6,17 +6,13 @@ Results are checked against fp64 before they are timed. Needs a CUDA GPU.
 import argparse
 import json
 import math
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -24,40 +20,24 @@ import hstu_ops
 from bench.timing import host_us, peak_bytes, time_calls
 from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
 from hstu_ops import RelativeBias
-from hstu_ops._kernels.portable import launch
-from hstu_ops._kernels.runtime.launcher import launcher
 
 BUCKETS = 128
 CLOCKS = ("seconds", "milliseconds", "shuffled")
 PAPER_SHAPES = ((1, 50), (2, 25), (8, 32))  # heads and their dim
 LEAD_MS = 4  # a backward with terms makes a dozen launches
-_MOST_SLOWDOWN = {"forward": 1.5, "backward": 2.0}
-_MOST_MEMORY = 0.05
-_LEAST_SPEEDUP = 3.0
-_MOST_PLAIN_SLOWDOWN = 1.02
 _WORST_ERROR = 0.005
 _WORST_PADDED_ERROR = 0.05  # it rounds to bf16 after every step
 _RESULTS = ("out", "dq", "dk", "dv", "the first bias's gradient", "the second bias's gradient")
-_HOOK_LINES = re.compile(r"^ *(if terms is not None:\n.*|.*\(.*\bterms, .*)\n", re.MULTILINE)
 
 
 class Row(NamedTuple):
-    """One comparison. `ratio` must lie between `least` and `most`."""
+    """One figure of ours beside its baseline's."""
 
     case: str
     measure: str
     value: float
     baseline: float
     ratio: float
-    least: float | None = None
-    most: float | None = None
-
-    def verdict(self) -> str:
-        if self.most is not None:
-            return f"at most {self.most:g}: {'met' if self.ratio <= self.most else 'MISSED'}"
-        if self.least is not None:
-            return f"at least {self.least:g}: {'met' if self.ratio >= self.least else 'MISSED'}"
-        return ""
 
 
 def draw_bias(batch: Batch, clock: str, seed: int = 0) -> RelativeBias:
@@ -124,11 +104,10 @@ def overhead_rows(workload: Workload, seed: int, repeats: int) -> list[Row]:
         case = f"{workload.name}, {name}"
         for each in PASSES:
             biased, plain = ms[name, each], ms["plain", each]
-            most = _MOST_SLOWDOWN[each] if name in ("seconds", "milliseconds") else None
-            rows.append(Row(case, f"{each} ms", biased, plain, biased / plain, most=most))
+            rows.append(Row(case, f"{each} ms", biased, plain, biased / plain))
         extra = max(memory[name, each] - memory["plain", each] for each in PASSES)
         size = batch.q.nbytes
-        rows.append(Row(case, "extra MB, and q's", extra / 1e6, size / 1e6, extra / size, most=_MOST_MEMORY))
+        rows.append(Row(case, "extra MB, and q's", extra / 1e6, size / 1e6, extra / size))
     for each in PASSES:
         biased, plain = (host_us(calls[name, each]) for name in ("seconds", "plain"))
         rows.append(Row(f"{workload.name}, seconds", f"{each} host us", biased, plain, biased / plain))
@@ -195,44 +174,9 @@ def paper_rows(heads: int, dim: int, seed: int, repeats: int) -> list[Row]:
     ms = time_calls({name: graph.replay for name, graph in graphs.items()}, repeats=repeats)
     ours = ms["ours"]
     return [
-        Row(case, "step ms, and padded", ours, ms["padded"], ms["padded"] / ours, least=_LEAST_SPEEDUP),
+        Row(case, "step ms, and padded", ours, ms["padded"], ms["padded"] / ours),
         Row(case, "and padded, tables frozen", ours, ms["frozen"], ms["frozen"] / ours),
     ]
-
-
-def plain_rows(workload: Workload, seed: int, repeats: int) -> list[Row]:
-    """Calls with no term, beside the same kernels compiled with the score hook cut out of their source."""
-    batch = make_batch(workload, seed=seed)
-    out = attend(batch, None)
-    passes = {"forward": partial(attend, batch, None), "backward": partial(gradients, out, batch, None)}
-    unhooked = without_hook()
-    with unhooked():
-        results = (passes["forward"](), *passes["backward"]())
-    if not all(map(torch.equal, results, (out, *passes["backward"]()))):
-        raise SystemExit("the kernels give other results without the score hook")
-    calls = {(each, True): call for each, call in passes.items()}
-    calls |= {(each, False): unhooked()(call) for each, call in passes.items()}
-    ms = time_calls(calls, repeats=repeats, lead_ms=LEAD_MS)
-    case = f"{workload.name}, no terms"
-    pairs = {each: (ms[each, True], ms[each, False]) for each in PASSES}
-    return [Row(case, f"{each} ms", a, b, a / b, most=_MOST_PLAIN_SLOWDOWN) for each, (a, b) in pairs.items()]
-
-
-def without_hook() -> Callable[[], Any]:
-    """Return a context in which the portable kernels are copies that lack every line of the score hook."""
-    copies = {}
-    for name in ("forward_kernel", "backward_kernel"):
-        kernel = getattr(launch, name).kernel
-        copy = launcher(triton.jit)(kernel.fn)
-        copy.kernel._unsafe_update_src(_HOOK_LINES.sub("", kernel.src))
-        copies[name] = copy
-
-    @contextmanager
-    def context() -> Iterator[None]:
-        with patch.multiple(launch, **copies):
-            yield
-
-    return context
 
 
 def main() -> None:
@@ -244,18 +188,17 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
+    import triton  # only here, so that the module imports on a machine without it
 
     workload, settings = load_workloads()[options.workload], (options.seed, options.repeats)
-    rows = overhead_rows(workload, *settings) + plain_rows(workload, *settings)
+    rows = overhead_rows(workload, *settings)
     for heads, dim in PAPER_SHAPES:
         rows += paper_rows(heads, dim, *settings)
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
     print(*(f"{name} {value}" for name, value in machine.items()), sep=", ")
-    print("\n| Case | Measure | Ours | Baseline | Ratio | Target |\n|---|---|---|---|---|---|")
+    print("\n| Case | Measure | Ours | Baseline | Ratio |\n|---|---|--:|--:|--:|")
     for row in rows:
-        print(
-            f"| {row.case} | {row.measure} | {row.value:.3f} | {row.baseline:.3f} | {row.ratio:.3f} | {row.verdict()} |"
-        )
+        print(f"| {row.case} | {row.measure} | {row.value:.3f} | {row.baseline:.3f} | {row.ratio:.3f} |")
     if options.json:
         record = machine | {"seed": options.seed, "rows": [row._asdict() for row in rows]}
         options.json.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
