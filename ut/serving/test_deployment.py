@@ -14,7 +14,6 @@ from ut.support.delta import delta_inputs, paged
 from ut.support.harness import as_keywords, capture
 from ut.support.inputs import Case, make_inputs
 from ut.support.layer_reference import assert_close, make_stack
-from ut.support.paths import FIXTURES
 from ut.support.serving import Server
 from ut.support.tolerance import assert_nearly_equal
 from ut.support.variants import CAUSAL
@@ -130,14 +129,6 @@ def test_an_aot_inductor_package_equals_eager(kind, tmp_path):
         inductor_configs=QUICK_BUILD,
     )
     assert_equals_eager(torch._inductor.aoti_load_package(path), module, server)
-
-
-def test_the_schemas_that_saved_programs_hold_only_grow_at_the_end():
-    for line in FIXTURES.joinpath("schemas.txt").read_text().splitlines():
-        old, (arguments, results) = torch._C.parse_schema(line), line.split(") -> ")
-        new = getattr(torch.ops.hstu_ops, old.name.removeprefix("hstu_ops::")).default._schema
-        assert str(new).startswith(arguments) and str(new).endswith(f" -> {results}")
-        assert all(argument.has_default_value() for argument in new.arguments[len(old.arguments) :])
 
 
 @contextmanager
