@@ -7,14 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from hstu_ops._functional import RelativeBias, Schedule, hstu_mha, kernel_name
+from hstu_ops._ops.layer_body import Attend
 from hstu_ops.modules import _state
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 
-Rows = TypeVar("Rows", bound=Jagged | Tensor)
+# The result of a call has the form that its rows came in.
+JaggedOrTensor = TypeVar("JaggedOrTensor", bound=Jagged | Tensor)
+Rows = JaggedOrTensor  # pickled fx graphs import it by this name
 Device = torch.device | str | None
 
 _TABLE_STD = 0.02
+
+
+class Served:
+    """A serving call's attention over the cache. It takes a schedule's place, to pass through hooks and wrappers."""
+
+    def __init__(self, attend: Attend) -> None:
+        self.attend = attend
 
 
 class Sequences(NamedTuple):
@@ -67,7 +77,7 @@ class HSTUAttention(nn.Module):
         self,
         q: Jagged | Tensor,
         k: Jagged | Tensor,
-        v: Rows,
+        v: JaggedOrTensor,
         num_targets: Tensor | None = None,
         *,
         seq_offsets: Tensor | None = None,
@@ -75,7 +85,7 @@ class HSTUAttention(nn.Module):
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
         schedule: Schedule | None = None,
-    ) -> Rows:
+    ) -> JaggedOrTensor:
         """Attend over q, k and v, each `[rows, heads, dim]` or `[rows, heads * dim]`. The result has v's form.
 
         The other arguments are those of `HSTULayer.forward`.
@@ -142,6 +152,8 @@ def _attend(
     v: Any,
     sequences: Sequences,
 ) -> Any:
+    if isinstance(sequences.schedule, Served):
+        return sequences.schedule.attend(q, k, v)
     values, offsets = values_of("v", v), offsets_for("v", v, sequences.seq_offsets)
     out = hstu_mha(
         q=_by_head("q", values_of("q", q), config.num_heads, config.attention_dim),

@@ -18,6 +18,18 @@ _POSITIVE = (
     "num_layers",
     "target_group_size",
 )
+# A state dict holds max_seq_len, and alpha in billionths, as int64. The kernels index a row or a table in 32 bits.
+# The mask's lengths have no limit: any that is longer than a sequence acts alike.
+_SIZES = ("embedding_dim", "num_heads", "hidden_dim", "attention_dim", "position_bias_len", "time_bias_buckets")
+_LARGEST = dict.fromkeys((*_SIZES, "num_layers"), 2**30) | {"max_seq_len": 2**63 - 1}
+_LARGEST_ALPHA = 9.2e9
+
+
+def _as_float(name: str, value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must be finite, got an integer too large for a float") from None
 
 
 @dataclass(frozen=True)
@@ -66,15 +78,17 @@ class HSTUConfig:
                     raise TypeError(f"{name} must be an integer, got {value!r}")
                 if int(value) < (least := int(name in _POSITIVE)):
                     raise ValueError(f"{name} must be at least {least}, got {value}")
+                if int(value) > _LARGEST.get(name, math.inf):
+                    raise ValueError(f"{name} must be at most {_LARGEST[name]}, got {value}")
                 object.__setattr__(self, name, int(value))  # a NumPy scalar would reach the compiler as a tensor
             elif value is not None or field.type is float:
                 if isinstance(value, bool) or not isinstance(value, Real):
                     raise TypeError(f"{name} must be a number, got {value!r}")
-                object.__setattr__(self, name, float(value))
+                object.__setattr__(self, name, _as_float(name, value))
         if not 0 <= self.output_dropout_ratio < 1:
             raise ValueError(f"output_dropout_ratio must be in [0, 1), got {self.output_dropout_ratio}")
-        if not math.isfinite(self.alpha):
-            raise ValueError(f"attn_alpha must be finite, got {self.attn_alpha}")
+        if not abs(self.alpha) <= _LARGEST_ALPHA:
+            raise ValueError(f"attn_alpha must be finite and within +-{_LARGEST_ALPHA:g}, got {self.attn_alpha}")
 
     @property
     def alpha(self) -> float:

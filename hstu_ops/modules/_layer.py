@@ -1,8 +1,9 @@
 """One HSTU layer: projection, attention, and a gated output added to the input."""
 
 import enum
+import warnings
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,31 +14,46 @@ from hstu_ops._kernels.rowwise import pytorch as pytorch_rowwise
 from hstu_ops._kernels.rowwise.operands import Gate, Weights
 from hstu_ops._ops import layer as _fused
 from hstu_ops._ops.layer_body import Attend, layer_body
-from hstu_ops.modules._attention import Device, HSTUAttention, Rows, Sequences, mha_keywords
+from hstu_ops.modules._attention import Device, HSTUAttention, JaggedOrTensor, Sequences, Served, mha_keywords
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
+from hstu_ops.modules._wrappers import has_hooks, is_fsdp_unit, is_intercepted, without_compile
 
 _HAS_TRITON = find_spec("triton") is not None
+_WRAP_THE_LAYER = "HSTULayer is the smallest unit to wrap, as in `for layer in stack.layers: fully_shard(layer)`"
+_UNFUSED = (
+    "hstu_ops: layer.attention has a hook or a wrapper, so this layer runs the attention kernels between PyTorch ops, "
+    "which is slower than its one fused op and keeps more for the backward. Hooks on the HSTULayer cost nothing."
+)
 
 
 class _NormAndMatrix(nn.Module):
-    """The parameters of one side of a layer. The matrix is `[inputs, outputs]`."""
+    """The parameters of one side of a layer. The matrix is `[inputs, outputs]`.
+
+    Calling it returns them, so a hook can compute or replace them, as pruning does, and the layer stays one op.
+    """
 
     def __init__(self, norm_size: int, inputs: int, outputs: int, *, bias: bool, **factory: Any) -> None:
         super().__init__()
         self.norm_weight = nn.Parameter(torch.empty(norm_size, **factory))
         self.norm_bias = nn.Parameter(torch.empty(norm_size, **factory))
         self.weight = nn.Parameter(torch.empty(inputs, outputs, **factory))
-        if bias:
-            self.bias = nn.Parameter(torch.empty(outputs, **factory))
+        self.register_parameter("bias", nn.Parameter(torch.empty(outputs, **factory)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.norm_weight)
         nn.init.zeros_(self.norm_bias)
         nn.init.xavier_uniform_(self.weight)
-        if hasattr(self, "bias"):
-            nn.init.zeros_(self.bias)
+        if (bias := getattr(self, "bias", None)) is not None:
+            nn.init.zeros_(bias)
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor, Any]:
+        return self.norm_weight, self.norm_bias, self.weight, getattr(self, "bias", None)  # older pickles have none
+
+    def read(self) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """Call it, but only pay for PyTorch's call if there is a hook."""
+        return self() if has_hooks(self) else self.forward()
 
 
 class HSTULayer(nn.Module):
@@ -79,7 +95,7 @@ class HSTULayer(nn.Module):
 
     def forward(
         self,
-        x: Rows,
+        x: JaggedOrTensor,
         num_targets: Tensor | None = None,
         *,
         seq_offsets: Tensor | None = None,
@@ -87,7 +103,7 @@ class HSTULayer(nn.Module):
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
         schedule: Schedule | None = None,
-    ) -> Rows:
+    ) -> JaggedOrTensor:
         """As `HSTUStack.forward`. `schedule` comes from `build_schedule`, to share that work between layers."""
         sequences = Sequences(seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule)
         return _run(self.attention, self.projection, self.output, self.recompute, x, sequences)
@@ -100,15 +116,37 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
+def _read(name: str, side: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+    if type(side) is not _NormAndMatrix and not _passes_weights_on(side):
+        raise TypeError(
+            f"layer.{name} only holds weights, which the layer uses after its call, so it cannot be a "
+            f"{type(side).__name__}: {_WRAP_THE_LAYER}"
+        )
+    tensors = side.read()
+    if tensors[2].dim() != 2 or hasattr(tensors[2], "placements"):  # FSDP1's flat shard, or a DTensor
+        raise RuntimeError(
+            f"layer.{name}.weight is still sharded. Call the layer from the forward of the FSDP unit that holds it, or "
+            f"make it a unit itself: {_WRAP_THE_LAYER}"
+        )
+    return tensors
+
+
+def _passes_weights_on(side: nn.Module) -> bool:
+    """True of a parametrized side, and of a wrapper that does nothing unless it is called."""
+    return not is_fsdp_unit(side) and (
+        isinstance(side, _NormAndMatrix) or (hasattr(side, "read") and not has_hooks(side))
+    )
+
+
 def _weights(config: HSTUConfig, projection: _NormAndMatrix, output: _NormAndMatrix, dtype: torch.dtype) -> Weights:
-    norm_weight: Tensor = output.norm_weight
-    norm_bias: Tensor = output.norm_bias
+    input_norm_weight, input_norm_bias, uvqk_weight, uvqk_bias = _read("projection", projection)
+    norm_weight, norm_bias, output_weight, _ = _read("output", output)
     if config.use_group_norm:
         norm_weight, norm_bias = (
             each[:, None].expand(-1, config.hidden_dim).flatten() for each in (norm_weight, norm_bias)
         )
-    uvqk = projection.weight.to(dtype), projection.bias.to(dtype)
-    return Weights(projection.norm_weight, projection.norm_bias, *uvqk, norm_weight, norm_bias, output.weight.to(dtype))
+    uvqk = uvqk_weight.to(dtype), uvqk_bias.to(dtype)
+    return Weights(input_norm_weight, input_norm_bias, *uvqk, norm_weight, norm_bias, output_weight.to(dtype))
 
 
 def _runs_fused(kernel: str, x: Tensor) -> bool:
@@ -140,22 +178,56 @@ def checked_rows(config: HSTUConfig, projection: _NormAndMatrix, given: Any) -> 
         raise ValueError(f"x must be [rows, {config.embedding_dim}] (embedding_dim), got {list(x.shape)}")
     if not x.is_floating_point():
         raise TypeError(f"x must hold embeddings, of a floating dtype, got {x.dtype}")
-    if x.device != projection.weight.device:
-        raise ValueError(f"x is on {x.device}, but the layer is on {projection.weight.device}")
+    if x.device != (device := projection.norm_bias.device):  # reading the matrix would run its parametrization
+        raise ValueError(f"x is on {x.device}, but the layer is on {device}")
     return x
 
 
-def infer(layer: HSTULayer, x: Tensor, attend: Attend) -> Tensor:
+def _call(module: nn.Module, rows: tuple[Tensor, ...], sequences: Sequences) -> Any:
+    """Call a layer or an attention with the arguments that its parent always gives it."""
+    keywords = dict(zip(Sequences._fields, sequences, strict=True))
+    num_targets = keywords.pop("num_targets")
+    return module(*rows, num_targets, **keywords)
+
+
+def _served(attend: Attend) -> Sequences:
+    return Sequences(None, None, None, None, None, cast(Schedule, Served(attend)))
+
+
+def _calling(attention: nn.Module, sequences: Sequences) -> Attend:
+    """Attend by calling the module, so that its hooks and wrappers run."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = _call(attention, (q, k, v), sequences)
+        if not isinstance(out, Tensor) or out.shape != v.shape:
+            got = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+            raise ValueError(f"layer.attention and its hooks must return v's shape, {list(v.shape)}, got {got}")
+        return out.to(v.dtype).contiguous()
+
+    return attend
+
+
+def infer(layer: Any, x: Tensor, attend: Attend) -> Tensor:
     """The layer around another attention of q, k and v, without dropout. Gradients must be off."""
-    config, groups = layer.config, _norm_groups(layer.config)
-    weights = _weights(config, layer.projection, layer.output, compute_dtype(x))
+    if is_intercepted(layer, HSTULayer.forward):
+        return _call(without_compile(layer), (x,), _served(attend))  # a graph compiled for training cannot fill a cache
+    return _serve(layer.attention, layer.projection, layer.output, x, attend)
+
+
+def _serve(
+    attention: HSTUAttention, projection: _NormAndMatrix, output: _NormAndMatrix, x: Tensor, attend: Attend
+) -> Tensor:
+    config = attention.config
+    weights = _weights(config, projection, output, compute_dtype(x))
+    if is_intercepted(attention, HSTUAttention.forward):
+        attend = _calling(without_compile(attention), _served(attend))
     # The compiler cannot trace the row kernels, and fuses their PyTorch forms itself.
     rowwise: Any = pytorch_rowwise
-    if not torch.compiler.is_compiling() and _runs_fused(layer.attention.kernel, x):
+    if not torch.compiler.is_compiling() and _runs_fused(attention.kernel, x):
         from hstu_ops._kernels.rowwise import launch as rowwise
 
         weights = Weights(*(weight.contiguous() for weight in weights))
-    return layer_body(rowwise, x, weights, config.num_heads, Gate(groups), attend).y
+    return layer_body(rowwise, x, weights, config.num_heads, Gate(_norm_groups(config)), attend).y
 
 
 def _run(
@@ -166,16 +238,25 @@ def _run(
     given: Any,
     sequences: Sequences,
 ) -> Any:
+    if isinstance(sequences.schedule, Served):
+        return _serve(attention, projection, output, given, sequences.schedule.attend)
     config = attention.config
+    weights = _weights(config, projection, output, compute_dtype(values_of("x", given)))
     x = checked_rows(config, projection, given)
-    keywords = mha_keywords(
-        config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
-    )
-    keywords["seq_offsets"] = offsets_for("x", given, sequences.seq_offsets)
-    weights = _weights(config, projection, output, compute_dtype(x))
+    offsets = offsets_for("x", given, sequences.seq_offsets)
     heads, groups = config.num_heads, _norm_groups(config)
     dropout_ratio = config.output_dropout_ratio if output.training else 0.0
 
+    if is_intercepted(attention, HSTUAttention.forward):
+        if not torch.compiler.is_compiling() and _runs_fused(attention.kernel, x):
+            warnings.warn(_UNFUSED, stacklevel=2)
+        attend = _calling(attention, Sequences(offsets, *sequences[1:]))
+        return with_values(given, layer_body(pytorch_rowwise, x, weights, heads, Gate(groups, dropout_ratio), attend).y)
+
+    keywords = mha_keywords(
+        config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
+    )
+    keywords["seq_offsets"] = offsets
     if _runs_fused(attention.kernel, x):
         # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
         seed = torch.randint(2**62, (1,), device=x.device) if dropout_ratio > 0 else None

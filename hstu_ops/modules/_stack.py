@@ -1,6 +1,7 @@
 """A stack of HSTU layers."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from hstu_ops._functional import Schedule, build_schedule
 from hstu_ops.modules import _state
-from hstu_ops.modules._attention import Device, Rows, Sequences
+from hstu_ops.modules._attention import Device, JaggedOrTensor, Sequences
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
@@ -48,14 +49,14 @@ class HSTUStack(nn.Module):
 
     def forward(
         self,
-        x: Rows,
+        x: JaggedOrTensor,
         num_targets: Tensor | None = None,
         *,
         seq_offsets: Tensor | None = None,
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
-    ) -> Rows:
+    ) -> JaggedOrTensor:
         """Return x after every layer, in x's form and dtype.
 
         Args:
@@ -84,57 +85,71 @@ class HSTUStack(nn.Module):
         self,
         cache: PagedKVCache,
         users: Users,
-        x: Rows,
+        x: JaggedOrTensor,
         *,
         seq_offsets: Tensor | None = None,
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
-    ) -> Rows:
+    ) -> JaggedOrTensor:
         """Cache the histories of new users, one for each sequence of x, and return what `forward` does.
 
         This, `append` and `score_candidates` run without gradients and without dropout. If one raises, the cache
         holds what it did before. The other arguments are those of `forward`.
         """
         new = Sequences(seq_offsets, None, timestamps, query_timestamps, context_lens, None)
-        return _calls.extend(self, cache, users, x, new, is_prefill=True)
+        return self._serve(lambda rows: _calls.extend(self, cache, users, rows, new, is_prefill=True), x)
 
     def append(
         self,
         cache: PagedKVCache,
         users: Users,
-        x: Rows,
+        x: JaggedOrTensor,
         *,
         seq_offsets: Tensor | None = None,
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
-    ) -> Rows:
+    ) -> JaggedOrTensor:
         """Add rows to cached histories, and return those rows of `forward` over the whole histories.
 
         Raises ValueError where the rows already cached would change: in a stack of several layers, with context rows
         or with `min_full_attn_seq_len` and a window.
         """
         new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
-        return _calls.extend(self, cache, users, x, new, is_prefill=False)
+        return self._serve(lambda rows: _calls.extend(self, cache, users, rows, new, is_prefill=False), x)
 
     def score_candidates(
         self,
         snapshot: CacheSnapshot,
-        x: Rows,
+        x: JaggedOrTensor,
         *,
         seq_offsets: Tensor | None = None,
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
-    ) -> Rows:
+    ) -> JaggedOrTensor:
         """Return what `forward` gives for x as the targets after the histories in `cache.snapshot(users)`.
 
         It only reads the cache, and never syncs, so it can be captured, compiled and exported.
         """
         new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
-        return _calls.score(self, snapshot, x, new)
+        return self._serve(lambda rows: _calls.score(self, snapshot, rows, new), x)
+
+    def _serve(self, call: Callable[[Any], Any], x: Any) -> Any:
+        """`call(x)`, which FSDP2 must treat as a forward: it gathers the weights, and casts x but not the cache."""
+        if not hasattr(type(self), "unshard"):
+            return call(x)
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        if "_gathered" not in self.__dict__:
+            register_fsdp_forward_method(self, "_gathered")
+        with torch.no_grad():
+            return self._gathered(call, x)
+
+    def _gathered(self, call: Callable[[Any], Any], x: Any) -> Any:
+        return call(x)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        _state.rename_stu_keys(state_dict, prefix, self.config)
+        _state.rename_stu_keys(state_dict, prefix, self)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """What a state dict holds beside the weights, and how one from generative-recommenders becomes ours."""
 
 import math
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ def check_record(record: object, config: HSTUConfig) -> None:
 
     It raises because DistributedModelParallel throws away the errors that `load_state_dict` merely collects.
     """
+    if type(record).__name__ == "_EXTRA_STATE":  # what `set_model_state_dict` puts in the place of an absent record
+        return
     if not isinstance(record, Tensor) or record.dtype != torch.int64 or record.dim() != 1 or len(record) == 0:
         raise ValueError(f"attention._extra_state must be the int64 vector that was saved, uncast; got {record!r}")
     version, *values = record.tolist()
@@ -58,12 +61,21 @@ def check_record(record: object, config: HSTUConfig) -> None:
         )
 
 
-def rename_stu_keys(state: dict[str, Any], prefix: str, config: HSTUConfig) -> None:
+def _sharded_like(parameter: Any, whole: Any) -> Any:
+    """`set_model_state_dict` shards only the tensors whose keys it knows."""
+    if not hasattr(parameter, "placements") or hasattr(whole, "placements"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def rename_stu_keys(state: dict[str, Any], prefix: str, stack: Any) -> None:
     """Turn the keys of an `STUStack` under `prefix` into those of an `HSTUStack`, in place."""
-    for layer in range(config.num_layers):
-        theirs, ours = f"{prefix}{_STU_LAYERS}.{layer}.", f"{prefix}layers.{layer}."
+    for index, layer in enumerate(stack.layers):
+        theirs, ours = f"{prefix}{_STU_LAYERS}.{index}.", f"{prefix}layers.{index}."
         for old, new in _FROM_STU.items():
             if theirs + old in state:
-                state[ours + new] = state.pop(theirs + old)
+                state[ours + new] = _sharded_like(attrgetter(new)(layer), state.pop(theirs + old))
                 # An STUStack records no max_seq_len, so there is nothing to check.
-                state.setdefault(f"{ours}attention._extra_state", make_record(config))
+                state.setdefault(f"{ours}attention._extra_state", make_record(stack.config))

@@ -1,6 +1,7 @@
 """What the attention, the layer and the stack compute, on the PyTorch path and on the kernels."""
 
 import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -174,6 +175,35 @@ def test_a_layer_alone_and_a_pair_as_input():
     layer.load_state_dict(stack.layers[0].state_dict())
     values, offsets = layer((batch["x"], batch["seq_offsets"]), batch["num_targets"])
     assert torch.equal(values, stack(**batch)) and offsets is batch["seq_offsets"]
+
+
+@on_kernels
+@pytest.mark.parametrize("tracer", ["eager", "compile"])
+def test_a_nested_tensor_goes_in_and_comes_out(kernel, tracer):
+    stack, batch = make_stack(kernel=kernel, time_bias_buckets=12), make_batch([7, 0, 4])
+    torch.compiler.reset()
+    module = stack if tracer == "eager" else torch.compile(stack, fullgraph=True, backend="aot_eager")
+
+    def on_nested(x, seq_offsets, num_targets, timestamps):
+        x, timestamps = (torch.nested.nested_tensor_from_jagged(each, seq_offsets) for each in (x, timestamps))
+        y = module(x, num_targets, timestamps=timestamps)
+        assert y.is_nested and y.shape == x.shape  # the same ragged size, so that `x + y` works
+        return y.values()
+
+    assert_close(run(stack, batch, on_nested), expect(stack, batch))
+
+
+def test_the_attention_takes_nested_tensors_and_names_those_that_it_cannot():
+    attention, offsets = HSTUAttention(SMALL), torch.tensor([0, 3, 7], device=DEVICE)
+    qkv = [torch.randn(7, 2, dim, device=DEVICE) for dim in (8, 8, 6)]
+    q, k, v = (torch.nested.nested_tensor_from_jagged(each, offsets) for each in qkv)
+    assert torch.equal(attention(q, k, v).values(), attention(*qkv, seq_offsets=offsets))
+    with pytest.raises(ValueError, match=r"q must be \[batch, ragged length"):
+        attention(q.transpose(1, 2), k, v)
+    with pytest.raises(ValueError, match=r"gaps between its sequences; pass v.contiguous"):
+        attention(q, k, torch.nested.nested_tensor_from_jagged(qkv[2], offsets, lengths=offsets.diff() - 1))
+    with pytest.raises(TypeError, match=r"layout=torch\.jagged"), warnings.catch_warnings(action="ignore"):
+        attention(q, k, torch.nested.nested_tensor(list(v.unbind())))
 
 
 @pytest.mark.parametrize("flat", [False, True])

@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from hstu_ops import HSTUConfig, HSTUStack
 from ut.support.backends import DEVICE
-from ut.support.layer_reference import LAYER_KERNELS, SMALL, assert_close
+from ut.support.layer_reference import LAYER_KERNELS, SMALL, assert_close, make_batch, make_stack
 from ut.support.paths import FIXTURES, ROOT
 
 CONFIGS = ROOT / "configs"
@@ -40,6 +41,27 @@ def test_an_stu_stack_of_another_shape_is_refused(changes, message):
     case = torch.load(FIXTURES / "stu_stack.pt")["layer_norm"]
     with pytest.raises(RuntimeError, match=message):
         HSTUStack(HSTUConfig(**case["config"] | changes)).load_state_dict(case["state"])
+
+
+def test_set_model_state_dict_takes_a_state_without_our_record():
+    case, options = torch.load(FIXTURES / "stu_stack.pt")["layer_norm"], StateDictOptions(full_state_dict=True)
+    first, second = (HSTUStack(HSTUConfig(**case["config"])).eval() for _ in range(2))
+    set_model_state_dict(first, case["state"], options=options)
+    set_model_state_dict(second, dict(first.named_parameters()), options=options)
+    for stack in first, second:
+        y = stack(case["x"], case["num_targets"], seq_offsets=case["seq_offsets"])
+        assert_close({"y": y.detach()}, {"y": case["y"]})
+    with pytest.raises(ValueError, match="saved with max_seq_len"):
+        other = HSTUStack(dataclasses.replace(first.config, max_seq_len=999))
+        set_model_state_dict(other, first.state_dict(), options=options)
+
+
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
+def test_a_config_at_its_limits_runs_and_is_saved(kernel):
+    limits = {"max_seq_len": 2**63 - 1, "attn_alpha": -9.2e9, "max_attn_len": 10**30, "contextual_seq_len": 10**30}
+    stack = make_stack(kernel=kernel, output_dropout_ratio=1 - 1e-9, **limits)
+    stack.load_state_dict(stack.state_dict())
+    assert stack(**make_batch([5])).isfinite().all()
 
 
 def test_a_version_1_state_dict_still_loads():
@@ -112,6 +134,10 @@ def test_a_config_saved_on_windows(tmp_path):
         (SHAPE + 'causal = "false"', "causal must be true or false"),
         (SHAPE + 'attn_alpha = "0.1"', "attn_alpha must be a number"),
         (SHAPE + "attn_alpha = nan", "attn_alpha must be finite"),
+        (SHAPE + "attn_alpha = -1e12", r"attn_alpha must be finite and within \+-9.2e\+09"),
+        pytest.param(SHAPE + f"attn_alpha = {10**400}", "attn_alpha must be finite", id="huge_integer"),
+        (SHAPE.replace("= 4", f"= {2**63}"), "max_seq_len must be at most"),
+        (SHAPE + f"position_bias_len = {2**62}", "position_bias_len must be at most"),
         (SHAPE + "output_dropout_ratio = 1", r"output_dropout_ratio must be in \[0, 1\)"),
         (SHAPE + "num_layers: 2", ".*line 6"),
     ],

@@ -54,6 +54,19 @@ def test_lengths_or_offsets_alone_are_enough(tracer, given):
     assert torch.equal(getattr(y, given)(), layout[given])
 
 
+@pytest.mark.parametrize(
+    ("given", "dtype", "lengths"),
+    [("lengths", torch.uint8, [200, 100]), ("lengths", torch.int8, [100, 100]), ("offsets", torch.int16, [3, 4])],
+    ids=str,
+)
+def test_narrow_integers_do_not_wrap(given, dtype, lengths):
+    stack, batch = make_stack(kernel="pytorch"), make_batch(lengths)
+    values, offsets = batch["x"], batch["seq_offsets"]
+    x = JaggedTensor(values, **{given: (offsets.diff() if given == "lengths" else offsets).to(dtype)})
+    assert torch.equal(take_last(x), values[offsets[1:] - 1])
+    assert torch.equal(stack(x).values(), stack(values, seq_offsets=offsets))
+
+
 def test_the_helpers_and_the_stack_compile_as_one_graph():
     stack = make_stack()
 

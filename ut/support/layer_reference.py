@@ -6,7 +6,7 @@ import itertools
 import torch
 from torch.nn import functional
 
-from hstu_ops import HSTUConfig, HSTUStack, RelativeBias, reference_hstu_mha
+from hstu_ops import HSTUConfig, HSTUStack, PagedKVCache, RelativeBias, reference_hstu_mha
 from ut.support.backends import DEVICE, PORTABLE
 
 LAYER_KERNELS = ["pytorch", "triton"] if PORTABLE else ["pytorch"]
@@ -59,6 +59,20 @@ def expect(stack, batch, dropout_factor=1.0):
         return x
 
     return differentiate(specification, parameters, batch | {"x": batch["x"].detach().double().requires_grad_()})
+
+
+def serve(stack, forward=None, dtype=torch.float32):
+    """Eight rows of one user through prefill, append and score_candidates; and the same from one forward call."""
+    batch, cache = make_batch([8], dtype=dtype), PagedKVCache(stack.config, 4, 4, device=DEVICE, dtype=dtype)
+
+    def rows(start, stop):
+        offsets = torch.tensor([0, stop - start], device=DEVICE)
+        return {"x": batch["x"][start:stop], "seq_offsets": offsets, "timestamps": batch["timestamps"][start:stop]}
+
+    served = [stack.prefill(cache, [0], **rows(0, 4)), stack.append(cache, [0], **rows(4, 6))]
+    served.append(stack.score_candidates(cache.snapshot([0]), **rows(6, 8)))
+    with torch.no_grad():
+        return {"y": torch.cat(served)}, {"y": (forward or stack)(**batch)}
 
 
 def relative_errors(results, expected):
