@@ -1,14 +1,14 @@
 """Runs the same tests on the GPU when there is one, and on Triton's interpreter when there is not."""
 
 import os
-from collections import Counter
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from ut.support.backends import BACKENDS, ON_GPU
+from ut.support.backends import BACKENDS, ON_GPU, Backend
 from ut.support.interpreter import use_interpreter
+from ut.support.variants import Variant
 
 if not ON_GPU:
     use_interpreter()
@@ -51,6 +51,10 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
+            if isinstance(value, (Backend, Variant)) and value.obstacle:
+                item.add_marker(pytest.mark.skip(reason=value.obstacle))
     if ON_GPU:
         items.sort(key=lambda item: item.get_closest_marker("compiles") is None)
 
@@ -60,22 +64,6 @@ def release_gpu_memory():
     """Hands a large test's memory back, since other workers share the GPU."""
     yield
     torch.cuda.empty_cache()
-
-
-@pytest.fixture
-def compiles(monkeypatch):
-    """How often each kernel has been compiled, or loaded from the disk cache, during the test."""
-    from triton.compiler import CompiledKernel
-
-    counts = Counter()
-    initialise = CompiledKernel.__init__
-
-    def initialise_and_count(self, *args, **kwargs):
-        initialise(self, *args, **kwargs)
-        counts[self.name] += 1
-
-    monkeypatch.setattr(CompiledKernel, "__init__", initialise_and_count)
-    return counts
 
 
 def pytest_runtest_teardown():

@@ -1,4 +1,4 @@
-"""Plants one fault at a time in a copy of the kernels, and checks that the fuzzer finds it.
+"""Plants one fault at a time in a copy of the code, and checks that its tests, or the fuzzer, catch it.
 
 Other options go to `python -m ut.fuzz`.
 """
@@ -11,55 +11,59 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-# For each fault: a file under _kernels, and pairs of a text in it and its replacement.
-FAULTS = {
-    "window_off_by_one": ("masks/hstu.py", [("own - sight.window, 0)", "own - sight.window + 1, 0)")]),
-    "context_lost_in_backward": (
-        "masks/blocks.py",
-        [("tl.where(has_history, sight.context, 0)", "tl.where(has_history, 0, 0)")],
-    ),
-    "no_bounds_mask": ("portable/tile_io.py", [("tl.load(addresses, inside, 0.0)", "tl.load(addresses)")]),
-    "wrong_silu_slope": (
-        "score/activation.py",
-        [("tl.fma(tanh * -1.0, tanh, 1.0)", "1.0 - tanh"), ("(decay * inverse * inverse)", "(decay * inverse)")],
-    ),
-}
+from ut.fuzz.faults import END, FAULTS
+from ut.support.paths import ROOT
+
+_FUZZER = [
+    "ut.fuzz",
+    "--exitfirst",
+    "--shared-variants",
+    "--properties",
+    "equals_fp64",
+    "--backends",
+    "triton_pointers",
+]
 
 
 def source_with(fault):
-    name, edits = FAULTS[fault]
-    path = Path("hstu_ops", "_kernels", name)
-    source = (ROOT / path).read_text()
-    for right, wrong in edits:
-        assert source.count(right) == 1, f"{path} no longer holds {right!r} once"
-        source = source.replace(right, wrong)
-    return path, source
+    source = (ROOT / fault.path).read_text()
+    for right, wrong in fault.edits.items():
+        assert right == END or source.count(right) == 1, f"{fault.path} no longer holds {right!r} once"
+        source = source + wrong if right == END else source.replace(right, wrong)
+    return source
 
 
-def fuzz_with(fault, options):
+def run_with(fault, fuzz_options=()):
+    """Whether the fault was caught, and what the run printed."""
     with tempfile.TemporaryDirectory() as copy:
-        for package in ("hstu_ops", "ut"):
-            shutil.copytree(ROOT / package, Path(copy, package))
-        path, source = source_with(fault)
-        Path(copy, path).write_text(source)
-        command = [sys.executable, "-m", "ut.fuzz", "--exitfirst", "--shared-variants", "--properties", "equals_fp64"]
-        command += ["--backends", "triton_pointers", *options]
-        environment = os.environ | {"PYTHONSAFEPATH": ""}  # so that the copy is what gets imported
-        return subprocess.run(command, cwd=copy, env=environment, stdout=subprocess.PIPE, text=True)
+        for folder in ("hstu_ops", "ut", "bench", "docs"):
+            shutil.copytree(ROOT / folder, Path(copy, folder))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        Path(copy, fault.path).write_text(source_with(fault))
+        module = ["pytest", "-q", "--tb=short", *fault.tests] if fault.tests else [*_FUZZER, *fuzz_options]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+        environment["PYTHONSAFEPATH"] = ""  # so that the copy is what gets imported
+        done = subprocess.run(
+            [sys.executable, "-m", *module], cwd=copy, env=environment, stdout=subprocess.PIPE, text=True
+        )
+    signs = [fault.symptom, *(f"FAILED {test}" for test in fault.tests)]
+    return done.returncode == 1 and all(sign in done.stdout for sign in signs), done.stdout
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m ut.fuzz.planted", description=__doc__)
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS), help="default: all")
     options, fuzz_options = parser.parse_known_args(arguments)
-    missed = []
-    for fault in options.faults:
-        done = fuzz_with(fault, fuzz_options)
-        is_caught = done.returncode == 1 and "FAILED" in done.stdout
-        print(f"{done.stdout}\n{fault}: {'caught' if is_caught else 'MISSED'}\n", flush=True)
-        missed += [fault] * (not is_caught)
-    return int(bool(missed))
+    missed = 0
+    for name in options.faults:
+        fault = FAULTS[name]
+        if fault.backend and fault.backend.obstacle:
+            print(f"{name}: skipped, as it {fault.backend.obstacle}", flush=True)
+            continue
+        is_caught, output = run_with(fault, fuzz_options)
+        print(f"{name}: caught" if is_caught else f"{output}\n{name}: MISSED", flush=True)
+        missed += not is_caught
+    return int(missed > 0)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ut.fuzz.draws import attention_draws, cache_draws
-from ut.support.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend
+from ut.support.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend, runnable
 from ut.support.serving import APPENDABLE
 from ut.support.strategies import draw_variant
 from ut.support.variants import DENSE_BIAS, EVERY_TERM, EVERY_TERM_IN_HALF, RELATIVE, VARIANTS
@@ -39,7 +39,7 @@ def stints(options, worker):
 
 
 def _rota(options):
-    rota = [(_attention, backend) for backend in (*BACKENDS, *KERNELS * 3 * ON_GPU)]
+    rota = [(_attention, backend) for backend in runnable([*BACKENDS, *KERNELS * 3 * ON_GPU])]
     rota += [(_cache, backend) for backend in STACK_BACKENDS]
     names = {
         plan: [check.__name__ for check in plan(PYTORCH, random.Random(0), shared=True)]

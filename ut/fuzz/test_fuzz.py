@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ut.fuzz import planted, replay, worker
+from ut.fuzz import replay, worker
 from ut.fuzz.__main__ import parse
 from ut.fuzz.draws import attention_draws, cache_draws
 from ut.fuzz.stints import Stint, UnknownChoice, stints
@@ -53,10 +53,3 @@ def test_the_seed_picks_the_stints():
 def test_an_unknown_backend_is_named():
     with pytest.raises(UnknownChoice, match=r"--backends takes .*pytorch.*, got cutlass"):
         next(stints(parse(["--backends", "cutlass"]), worker=0))
-
-
-@pytest.mark.parametrize("fault", planted.FAULTS)
-def test_each_planted_fault_still_has_its_place(fault):
-    path, source = planted.source_with(fault)
-    assert source != (planted.ROOT / path).read_text()
-    compile(source, path, "exec")

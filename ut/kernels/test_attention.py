@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ut.support.backends import BACKENDS, ON_GPU, PYTORCH, on_backends, on_variants
+from ut.support.backends import ON_GPU, PORTABLE, PYTORCH, on_backends, on_variants
 from ut.support.strategies import any_variant, cases
 from ut.support.tolerance import check
 from ut.support.variants import VARIANTS
@@ -18,7 +18,7 @@ def test_shared_variants(backend, variant, data):
     check(backend, data.draw(cases(variant)))
 
 
-@on_backends([PYTORCH] if ON_GPU else BACKENDS)  # on a GPU each example would compile new kernels
+@on_backends([PYTORCH] if ON_GPU else [PYTORCH, *PORTABLE])  # on a GPU each example would compile new kernels
 @settings(max_examples=4 * settings.default.max_examples)
 @given(data=st.data())
 def test_any_dims_strides_and_options(backend, data):

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ut.support.backends import (
-    BACKENDS,
     DEVICE,
     KERNELS,
     ON_GPU,
+    PORTABLE,
     PYTORCH,
     needs_gpu,
     on_backends,
@@ -37,7 +37,7 @@ def test_shared_variants(backend, variant, data):
     check(backend, data.draw(cases(variant)))
 
 
-@on_backends([PYTORCH] if ON_GPU else BACKENDS)  # on a GPU each example would compile new kernels
+@on_backends([PYTORCH] if ON_GPU else [PYTORCH, *PORTABLE])  # on a GPU each example would compile new kernels
 @given(data=st.data())
 def test_any_terms_with_any_options(backend, data):
     variants = any_variant([torch.float32, torch.float16, torch.bfloat16], with_score_terms=True).map(backend.adapt)

@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from importlib import import_module
 
 import pytest
 
-from hstu_ops import _kernels
+from ut.support.backends import hopper_import_obstacle
 from ut.support.paths import ROOT
 
 tl = pytest.importorskip("triton.language")
@@ -43,8 +44,8 @@ def test_keys_do_not_depend_on_the_order_of_calls():
 
 def test_constants_of_one_name_have_one_value():
     """Triton sorts a kernel's constants by name, and then by the address of their module."""
-    _kernels.load("triton")
-    _kernels.load("hopper")
+    for family in ["portable"] if hopper_import_obstacle() else ["portable", "hopper"]:
+        import_module(f"hstu_ops._kernels.{family}")
     values = defaultdict(set)
     for module in [module for name, module in sys.modules.items() if name.startswith("hstu_ops._kernels.")]:
         for name, value in vars(module).items():

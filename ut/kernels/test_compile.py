@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from ut.support.backends import hopper_import_obstacle
 from ut.support.paths import ROOT
 
 pytest.importorskip("triton")
@@ -62,8 +63,8 @@ def test_portable_kernels_on_other_releases(release, target):
     ids=["oldest", "newest", "installed"],
 )
 def test_hopper_kernels_keep_wgmma_asynchronous(release, variants):
-    if release is None:
-        pytest.importorskip("hstu_ops._kernels.hopper", exc_type=ImportError)
+    if release is None and (obstacle := hopper_import_obstacle()):
+        pytest.skip(obstacle)
     kernels = compile_kernels("hopper", "sm_90", *variants, release=release)
     reports = [usage for name, usage in kernels.items() if "attention_kernel" in name]
     assert len(reports) == 2 * len(variants)

@@ -87,7 +87,7 @@ class Block(nn.Module):
         return x + self.down(nn.functional.silu(gate) * value)
 
 
-@on_variants([WINDOW if ON_GPU else replace(WINDOW, dtype=torch.float32)])
+@on_variants([replace(WINDOW, gpu_only=True), *[replace(WINDOW, dtype=torch.float32)] * (not ON_GPU)])
 def test_four_blocks_with_grouped_heads_on_five_rows(backend, variant):
     torch.manual_seed(0)
     blocks = nn.ModuleList(Block(backend.keywords) for _ in range(4)).to(DEVICE, variant.dtype)

@@ -1,4 +1,4 @@
-"""The backward pass has no race: it is right on every run, and bitwise repeatable where that is promised."""
+"""The backward pass has no race: dq, dk and dv are bitwise repeatable, with or without `deterministic`."""
 
 import pytest
 import torch
@@ -18,12 +18,7 @@ LENGTHS, RUNS = ((2049, 1000), 50) if ON_GPU else ((130, 70), 2)
 @pytest.mark.parametrize("deterministic", [True, False], ids=["deterministic", "fastest"])
 def test_repeated_backward(backend, variant, deterministic):
     inputs = make_inputs(Case(variant, LENGTHS, targets=(20, 7), context=10))
-    expected = expect(inputs)
     first, *later = (run(backend, inputs, deterministic=deterministic) for _ in range(RUNS))
-    assert_within_bounds(first, expected)
+    assert_within_bounds(first, expect(inputs))
     for results in later:
-        same = all(torch.equal(results[name], first[name]) for name in first)
-        if deterministic or backend.kernel == "triton":  # the portable kernels never add in a varying order
-            assert same
-        elif not same:
-            assert_within_bounds(results, expected)
+        assert [name for name in first if not torch.equal(results[name], first[name])] == []

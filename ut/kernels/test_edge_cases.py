@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hstu_ops import hstu_mha
-from ut.support.backends import BACKENDS, DEVICE, ON_GPU, TMA, needs_gpu, on_backends, on_variants
+from ut.support.backends import DEVICE, ON_GPU, TMA, needs_gpu, needs_triton, on_variants
 from ut.support.harness import differentiate, poisoned_allocations, run
 from ut.support.inputs import Case, make_inputs
 from ut.support.tolerance import assert_within_bounds, check, expect
@@ -38,10 +38,10 @@ def test_slices_of_one_projection_equal_packed_tensors(backend, variant):
     assert torch.equal(sliced["out"], packed["out"])
 
 
-@on_backends([TMA] if TMA in BACKENDS else [])
+@needs_triton
 @pytest.mark.filterwarnings("ignore:.*TMA")
-def test_asking_for_tma_on_misaligned_tensors(backend):
-    check(backend, Case(MISALIGNED, (70, 3)))
+def test_asking_for_tma_on_misaligned_tensors():
+    check(TMA, Case(MISALIGNED, (70, 3)))
 
 
 @on_variants([HALF_CAUSAL])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hstu_ops import hstu_mha
-from ut.support.backends import BACKENDS, DEVICE, KERNELS, ON_GPU, PYTORCH, needs_gpu, on_backends
+from ut.support.backends import BACKENDS, DEVICE, HOPPER, KERNELS, ON_GPU, PYTORCH, needs_gpu, on_backends
 from ut.support.harness import as_keywords, run
 from ut.support.inputs import Case, make_inputs
 from ut.support.tolerance import Expected, assert_within_bounds, expect
@@ -35,7 +35,7 @@ def with_peak_bytes(function):
     return function(), torch.cuda.max_memory_allocated() - before
 
 
-@on_backends(BACKENDS if ON_GPU else [PYTORCH])  # too many tiles for the interpreter
+@on_backends(BACKENDS if ON_GPU else [PYTORCH, HOPPER])  # too many tiles for the interpreter
 def test_more_sequences_times_heads_than_a_grid_axis_holds(backend):
     copies = 2050
     few = make_inputs(Case(NARROW_CAUSAL, (2, 2, 2, 2), kv_heads=8))

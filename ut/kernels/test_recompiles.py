@@ -1,34 +1,46 @@
-"""Batch sizes, lengths, windows and contexts do not select new kernels."""
+"""Batch sizes, lengths, windows and contexts do not select new kernels. A fresh process counts, and needs no GPU."""
 
-import torch
+import json
+import os
+import subprocess
+import sys
 
-from ut.support.backends import DEVICE, KERNELS, needs_gpu, on_backends
-from ut.support.harness import run
-from ut.support.inputs import Case, make_inputs
-from ut.support.variants import WINDOW
+import pytest
 
-pytestmark = [needs_gpu, on_backends(KERNELS)]
+from ut.support.backends import KERNELS, needs_triton
+from ut.support.paths import ROOT
 
-
-def run_lengths(backend, lengths, **keywords):
-    inputs = make_inputs(Case(WINDOW, (1,), window=20))
-    inputs |= dict.fromkeys(("q", "k", "v", "dout"), inputs["q"].new_ones(sum(lengths), 2, 128))
-    inputs["seq_offsets"] = torch.tensor([0, *lengths], device=DEVICE).cumsum(0)
-    run(backend, inputs, **keywords)
+pytestmark = needs_triton
 
 
-def test_batch_sizes_and_lengths_take_a_handful_of_compiles(backend, compiles):
-    for batch in range(1, 65):
-        longest = (50, 128, 333, 1024, 4000)[batch % 5]
-        run_lengths(backend, [longest // (1 + sequence % 4) for sequence in range(batch)], max_seq_len=longest)
-    assert max(compiles.values(), default=0) <= 3, compiles  # tile sizes may follow the lengths
+@pytest.fixture(scope="module")
+def report():
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "ut.support.count_compiles"]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()[-1])
 
 
-def test_windows_and_contexts_take_no_compiles(backend, compiles):
-    run_lengths(backend, [300, 77], max_attn_len=20, contextual_seq_len=3, min_full_attn_seq_len=5)
-    compiles.clear()
-    # Triton specialises on an integer that is 1 or a multiple of 16, unless it is told not to.
-    for size in (1, 16, 17, 256):
-        for argument in ("max_attn_len", "contextual_seq_len", "min_full_attn_seq_len"):
-            run_lengths(backend, [300, 77], **{argument: size})
-    assert not compiles
+@pytest.fixture(params=[backend.name for backend in KERNELS])
+def compiles(report, request):
+    """For each series of calls, how often each kernel was compiled."""
+    if request.param not in report:
+        pytest.skip("this Triton release lacks that backend")
+    return report[request.param]
+
+
+def test_the_counter_sees_both_passes_compile(compiles):
+    assert sum(compiles["first_call"].values()) >= 2 and sum(compiles["another_dtype"].values()) >= 2
+
+
+def test_windows_and_contexts_take_no_compiles(compiles):
+    assert compiles["first_call"] and compiles["windows_and_contexts"] == {}
+
+
+def test_batch_sizes_and_lengths_take_a_handful_of_compiles(compiles):
+    counts = compiles["batch_sizes_and_lengths"]
+    assert compiles["first_call"] and max(counts.values(), default=0) <= 3, counts  # tile sizes may follow the lengths
+
+
+def test_lengths_and_table_sizes_take_a_handful_of_compiles(compiles):
+    counts = compiles["lengths_and_table_sizes"]
+    assert 1 <= max(counts.values()) <= 5, counts

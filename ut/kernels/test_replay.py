@@ -8,9 +8,9 @@ import torch
 
 import hstu_ops
 from hstu_ops import _dispatch, _replay
-from ut.support.backends import DEVICE, HOPPER, KERNELS
+from ut.support.backends import DEVICE, HOPPER
 
-pytestmark = pytest.mark.skipif(HOPPER not in KERNELS, reason="needs the Hopper kernels")
+pytestmark = pytest.mark.skipif(bool(HOPPER.obstacle), reason=str(HOPPER.obstacle))
 
 
 def make_call(lengths, max_seq_len=300, **changes):

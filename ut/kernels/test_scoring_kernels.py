@@ -1,4 +1,4 @@
-"""What only the kernels' way of scoring can get wrong: tile shortcuts, exact sums, addressing and recompiles."""
+"""What only the kernels' way of scoring can get wrong: tile shortcuts, exact sums and addressing."""
 
 import math
 from dataclasses import replace
@@ -13,20 +13,20 @@ from ut.support.backends import (
     KERNELS,
     ON_GPU,
     POINTERS,
-    PORTABLE,
     PYTORCH,
     Backend,
     needs_gpu,
+    on_backends,
     on_variants,
 )
 from ut.support.delta import delta_inputs, run_delta
-from ut.support.harness import as_keywords, run, run_forward
+from ut.support.harness import run, run_forward
 from ut.support.inputs import Case, make_inputs
 from ut.support.tolerance import assert_nearly_equal, assert_within_bounds, expect
 from ut.support.variants import BUCKET_WIDTH, DENSE_BIAS, EVERY_TERM, RELATIVE
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, under the interpreter
-ONE_BACKEND = KERNELS if ON_GPU else PORTABLE[:1]  # the interpreter is slow, and the terms never use TMA
+ONE_BACKEND = KERNELS if ON_GPU else [POINTERS, HOPPER]  # the interpreter is slow, and the terms never use TMA
 ORDERED_SUMS = [backend for backend in ONE_BACKEND if backend != HOPPER]
 EPOCH = 1_700_000_000_000
 
@@ -36,7 +36,7 @@ def with_times(inputs, times):
 
 
 @pytest.mark.compiles
-@on_variants([RELATIVE, replace(RELATIVE, qk_dim=128, v_dim=128, masks="window")][: 1 + ON_GPU], ONE_BACKEND)
+@on_variants([RELATIVE, replace(RELATIVE, qk_dim=128, v_dim=128, masks="window", gpu_only=True)], ONE_BACKEND)
 @pytest.mark.parametrize("direction", [1, -1], ids=["ascending", "descending"])
 @pytest.mark.parametrize("unit", [1, 4001], ids=["narrow", "past_32_bits"])
 def test_sorted_times_whose_tiles_span_one_two_or_many_buckets(backend, variant, direction, unit):
@@ -88,12 +88,12 @@ def test_deterministic_tables_with_more_tiles_than_processors(backend, variant):
         assert [name for name in first if not torch.equal(again[name], first[name])] == []
 
 
-@pytest.mark.skipif(HOPPER not in KERNELS, reason="needs the Hopper kernels")
-def test_a_shared_dense_bias_with_a_deterministic_gradient_leaves_hopper():
+@on_backends([HOPPER])
+def test_a_shared_dense_bias_with_a_deterministic_gradient_leaves_hopper(backend):
     inputs = make_inputs(Case(DENSE_BIAS, (70, 9), kv_heads=2))
     inputs["attn_bias"] = inputs["attn_bias"][:1]
     with pytest.raises(ValueError, match="no deterministic gradient for an attn_bias"):
-        run(HOPPER, inputs, deterministic=True)
+        run(backend, inputs, deterministic=True)
     with hstu_ops.record_backends() as served:
         assert_within_bounds(run(Backend("auto", "auto"), inputs, deterministic=True), expect(inputs))
     assert ("backward", "triton") in served
@@ -158,14 +158,3 @@ def test_dense_bias_past_two_billion_elements(backend, variant):
     expected = run(backend, inputs | {"attn_bias": bias})
     for name, result in run(backend, inputs | {"attn_bias": spread}).items():
         assert torch.equal(result, expected[name])
-
-
-@needs_gpu
-@pytest.mark.compiles
-@on_variants([replace(RELATIVE, score_terms=("position", "time", "attn_bias"))], [POINTERS])
-def test_lengths_and_table_sizes_take_a_handful_of_compiles(backend, variant, compiles):
-    for seed in range(24):
-        inputs = make_inputs(Case(variant, (2 + 7 * seed,) * (1 + seed % 5), seed=seed))
-        inputs["attn_bias"] = inputs["attn_bias"][..., : 2 + 7 * seed, : 2 + 7 * seed].contiguous()
-        hstu_ops.hstu_mha(**as_keywords(inputs | backend.keywords), dropout_pr=0.01 * (seed + 1))
-    assert max(compiles.values(), default=0) <= 5, compiles

@@ -1,17 +1,24 @@
 """Every entry of the shipped tables of tile sizes gives the right results."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
 
-from ut.support.backends import HOPPER, KERNELS, ON_GPU, POINTERS, TMA, needs_gpu, on_backends
+from ut.support.backends import HOPPER, ON_GPU, POINTERS, TMA, needs_gpu, on_backends
 from ut.support.inputs import Case
 from ut.support.tolerance import check
 from ut.support.variants import RELATIVE, Variant
 
-tuning = pytest.importorskip("hstu_ops._kernels.portable.tuning")
+triton = pytest.importorskip("triton")
+tuning = import_module("hstu_ops._kernels.portable.tuning")
 pytestmark = [pytest.mark.compiles, pytest.mark.sanitizer]
+
+
+def shared_memory_bytes():
+    """As Triton sees it, which `--as-gpu` changes."""
+    return triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())["max_shared_mem"]
 
 
 def check_width(backend, variant, width, **options):
@@ -25,8 +32,10 @@ def test_tuned_portable_configs(forward_key, monkeypatch):
     gpu, _, _, width, loads = forward_key.split()
     if ON_GPU and torch.cuda.get_device_capability() < divmod(int(gpu.removeprefix("sm_")), 10):
         pytest.skip(f"tuned for {gpu}")
-    if ON_GPU and width == "256" and torch.cuda.get_device_properties().shared_memory_per_block_optin < 208 << 10:
+    if ON_GPU and width == "256" and shared_memory_bytes() < 208 << 10:
         pytest.skip("needs more shared memory")
+    if loads == "tma" and TMA.obstacle:
+        pytest.skip(TMA.obstacle)
     keys = [forward_key, forward_key.replace("forward", "backward")]
     monkeypatch.setattr(tuning, "config_for", lambda *_: tuning.Config(*tuning.TUNED[keys.pop(0)]))
     check_width(TMA if loads == "tma" else POINTERS, Variant(torch.bfloat16, 0, 0), int(width))
@@ -38,15 +47,15 @@ def test_every_tuned_backward_has_its_forward():
 
 
 @needs_gpu
-@on_backends([backend for backend in KERNELS if backend != POINTERS])
+@on_backends([TMA, HOPPER])
 @pytest.mark.parametrize("terms", [("position",), ("position", "time")], ids="-".join)
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_scoring_configs(backend, terms, width):
     check_width(backend, replace(RELATIVE, score_terms=terms), width)
 
 
-@pytest.mark.skipif(HOPPER not in KERNELS, reason="needs the Hopper kernels")
+@on_backends([HOPPER])
 @pytest.mark.parametrize("max_seq_len", [1, 2**20], ids=["short", "long"])
 @pytest.mark.parametrize("width", [64, 128, 256])
-def test_hopper_configs(width, max_seq_len):
-    check_width(HOPPER, Variant(torch.bfloat16, 0, 0), width, max_seq_len=max_seq_len)
+def test_hopper_configs(backend, width, max_seq_len):
+    check_width(backend, Variant(torch.bfloat16, 0, 0), width, max_seq_len=max_seq_len)

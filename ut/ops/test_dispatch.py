@@ -1,6 +1,8 @@
 """Which backend serves a call on a GPU, and what is said when a slower one does. The GPU and kernels are stand-ins."""
 
+import re
 import warnings
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,8 @@ import torch
 
 from hstu_ops import _dispatch, _kernels, record_backends
 from hstu_ops._call import Batch, Call, Mask, Score
+from ut.support.backends import hopper_import_obstacle
+from ut.support.paths import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -74,23 +78,31 @@ def test_a_named_kernel_that_cannot_serve_says_why(select, situation, cause):
         select(kernel="hopper", **situation)
 
 
-@pytest.mark.parametrize(
-    ("term", "forward_widths", "backward_widths"),
-    [
-        ("position_bias", [128, 256], [64, 128, 256]),
-        ("time_bias", [128, 256], [256]),
-        ("dropout_pr", [128, 256], [128, 256]),
-        ("attn_bias", [256], [128, 256]),
-        ("attn_mask", [256], [128, 256]),
-    ],
-)
-def test_terms_go_to_hopper_where_it_was_measured_faster(term, forward_widths, backward_widths):
-    hopper = pytest.importorskip("hstu_ops._kernels.hopper", exc_type=ImportError)
-    score = Score(**{term: 0.1 if term == "dropout_pr" else torch.zeros(1)})
+TERMS = {
+    "Position": {"position_bias": torch.zeros(1)},
+    "Position and time": {"position_bias": torch.zeros(1), "time_bias": torch.zeros(1)},
+    "Dropout": {"dropout_pr": 0.1},
+    "`attn_bias`": {"attn_bias": torch.zeros(1)},
+    "`attn_mask`": {"attn_mask": torch.zeros(1)},
+}
 
-    def widths(backward):
-        inputs = [torch.zeros(4, 2, width, dtype=torch.bfloat16) for width in (64, 128, 256)]
-        calls = [Call(x, x, x, 1.0, 4, None, Batch(torch.tensor([0, 4])), Mask(), score) for x in inputs]
-        return [call.q.shape[2] for call in calls if hopper.is_faster(call, backward)]
 
-    assert (widths(False), widths(True)) == (forward_widths, backward_widths)
+def measured_times(width, term, backward):
+    """The Hopper and the portable cell of the table in docs/scoring.md. The one that auto takes is bold."""
+    (cells,) = re.findall(rf"^\| {width} \| {term} \|(.*)\|$", (ROOT / "docs" / "scoring.md").read_text(), re.MULTILINE)
+    return [cell.strip() for cell in cells.split("|")][2 * backward :][:2]
+
+
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("term", TERMS)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_terms_go_to_hopper_where_it_was_measured_faster(width, term, backward):
+    if obstacle := hopper_import_obstacle():
+        pytest.skip(obstacle)
+    x = torch.zeros(4, 2, width, dtype=torch.bfloat16)
+    call = Call(x, x, x, 1.0, 4, None, Batch(torch.tensor([0, 4])), Mask(), Score(**TERMS[term]))
+    hopper, portable = measured_times(width, term, backward)
+    is_faster = import_module("hstu_ops._kernels.hopper").is_faster(call, backward)
+    taken, other = (hopper, portable) if is_faster else (portable, hopper)
+    assert float(taken.strip("*")) <= 1.02 * float(other.strip("*")), "auto takes the slower kernel"
+    assert taken.startswith("**")

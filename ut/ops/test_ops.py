@@ -1,21 +1,19 @@
-"""The ops inside the rest of PyTorch: compile, export, autocast, checkpointing, fx, CUDA graphs, and schedules."""
+"""The ops inside the rest of PyTorch: compile, export, autocast, checkpointing, fx and CUDA graphs."""
 
 import enum
 import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hstu_ops import Kernel, RelativeBias, build_schedule, delta_hstu_mha, hstu_mha, record_backends
-from hstu_ops._functional import op_arguments
 from hstu_ops._ops import Arguments
 from ut.support.backends import DEVICE, ON_GPU, needs_gpu
+from ut.support.small_calls import DIM, HEADS, assert_equal, attend, batch, every_option, indices, leaf, with_grads
 
-HEADS, DIM = 2, 16
 ops = torch.ops.hstu_ops
 
 # Some calls here are ones that only the PyTorch path serves.
@@ -26,45 +24,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:hstu_ops. using the much slower"
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-def indices(*values):
-    return torch.tensor(values, device=DEVICE)
-
-
-def leaf(*shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True)
-
-
-def batch(*lengths, dtype=torch.float32):
-    """q, k, v and seq_offsets."""
-    return *(leaf(sum(lengths), HEADS, DIM, dtype=dtype) for _ in range(3)), indices(0, *lengths).cumsum(0)
-
-
-def every_option(rows):
-    return {
-        "num_targets": indices(2, 3),
-        "contextual_seq_len": indices(1, 2),
-        "max_attn_len": 3,
-        "global_prefix_len": 1,
-        "target_group_size": 2,
-        "attn_scale": leaf(rows),
-        "relative_bias": RelativeBias(leaf(HEADS, 7), leaf(1, 9), torch.arange(rows, device=DEVICE) ** 2),
-        "attn_bias": leaf(1, HEADS, 9, 9),
-        "attn_mask": torch.rand(2, 1, 9, 9, device=DEVICE) > 0.2,
-    }
-
-
-def with_grads(out, *leaves):
-    return out, *torch.autograd.grad(out, leaves, torch.ones_like(out))
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def attend(q, k, v, offsets, **options):
-    return hstu_mha(8, 0.5, q, k, v, offsets, deterministic=True, **options)
 
 
 class TwoLayers(torch.nn.Module):
@@ -79,28 +38,6 @@ def test_the_schema_is_the_fields_of_arguments():
     schema = ops.mha.default._schema.arguments
     assert tuple(each.name for each in schema) == Arguments._fields
     assert {each.name: each.default_value for each in schema if each.has_default_value()} == Arguments._field_defaults
-
-
-@pytest.mark.parametrize("kind", ["plain", "every_option", "delta"])
-def test_opcheck_forward(kind):
-    q, k, v, offsets = batch(5, 9)
-    options = {"plain": {}, "every_option": every_option(14) | {"dropout_pr": 0.25}, "delta": {"is_delta": True}}[kind]
-    arguments = op_arguments(8, 0.5, leaf(4, HEADS, DIM) if kind == "delta" else q, k, v, offsets, **options)
-    assert set(torch.library.opcheck(ops.mha.default, arguments).values()) == {"SUCCESS"}
-
-
-def test_opcheck_backward_and_schedule():
-    q, k, v, offsets = batch(5, 9)
-    arguments = op_arguments(8, 0.5, q, k, v, offsets, **every_option(14))
-    backward = (q.detach(), [True, False, True], *(a.detach() if torch.is_tensor(a) else a for a in arguments))
-    buffer = torch.zeros(14, 3 * HEADS * DIM, device=DEVICE)
-    results = [
-        torch.library.opcheck(ops.mha_backward.default, backward),
-        torch.library.opcheck(ops.mha_backward_into.default, (buffer, [64, 0, 32], *backward)),
-        # A table has entries that nothing writes or reads, so two of them cannot be compared.
-        torch.library.opcheck(ops.build_schedule.default, (offsets, 14), test_utils=("test_schema", "test_faketensor")),
-    ]
-    assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)
@@ -271,47 +208,6 @@ def test_the_gradient_of_attn_scale_ignores_padding(shape):
     for tensor in (q, k, v, dout):
         tensor.detach()[[0, 1, 11, 12, 13]] = torch.nan
     assert_equal(torch.autograd.grad(attend(q, k, v, offsets, attn_scale=scale), scale, dout), expected)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_a_schedule_changes_no_result(mode, compiled):
-    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
-    with mode():
-        inputs, options = batch(5, 140), {"num_targets": indices(1, 4), "contextual_seq_len": indices(2, 0)}
-        schedule = build_schedule(inputs[3], 145, **options)
-        assert_equal(function(*inputs, schedule=schedule, **options), attend(*inputs, **options))
-
-
-@pytest.mark.parametrize("wrong", ["seq_offsets", "rows", "num_targets", "contextual_seq_len"])
-def test_a_schedule_of_another_batch_is_an_error(wrong):
-    q, k, v, offsets = batch(5, 9)
-    options = {"num_targets": indices(1, 2), "contextual_seq_len": 2}
-    other = {"seq_offsets": indices(0, 9, 14), "rows": 15, "num_targets": None, "contextual_seq_len": 3}[wrong]
-    schedule = build_schedule(**{"seq_offsets": offsets, "rows": 14, **options, wrong: other})
-    with pytest.raises(ValueError, match=f"schedule must be built .*{wrong}"):
-        attend(q, k, v, offsets, schedule=schedule, **options)
-
-
-@pytest.mark.parametrize("changed", ["seq_offsets", "num_targets", "contextual_seq_len"])
-def test_a_stale_schedule_is_an_error(changed):
-    q, k, v, offsets = batch(5, 9)
-    options = {"num_targets": indices(1, 2), "contextual_seq_len": indices(1, 1)}
-    schedule = build_schedule(offsets, 14, **options)
-    options.get(changed, offsets)[1] += 1
-    with pytest.raises(ValueError, match="schedule is stale"):
-        attend(q, k, v, offsets, schedule=schedule, **options)
-
-
-def test_a_compiled_call_never_reads_a_table_that_it_cannot_check():
-    q, k, v, offsets = batch(5, 9)
-    schedule = build_schedule(offsets, 14)
-    offsets[1] += 1
-    counter = CompileCounterWithBackend("aot_eager")
-    out = torch.compile(attend, backend=counter, fullgraph=True)(q, k, v, offsets, schedule=schedule)
-    assert_equal(out, attend(q, k, v, offsets))
-    (call,) = counter.graphs[0].graph.find_nodes(op="call_function", target=ops.mha.default)
-    assert Arguments(*call.args).schedule is None
 
 
 HammerKernel = enum.Enum("HammerKernel", ["PYTORCH", "CUDA", "TLX", "TRITON_CC"])

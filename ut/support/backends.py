@@ -1,16 +1,30 @@
-"""The device that the tests run on, and the backends that it has."""
+"""The device that the tests run on, and the backends. `conftest.py` skips the cases of one that cannot run here."""
 
 from dataclasses import dataclass, replace
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
-ON_HOPPER = ON_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+CAPABILITY = torch.cuda.get_device_capability() if ON_GPU and torch.version.hip is None else (0, 0)
+ON_HOPPER = CAPABILITY == (9, 0)
+HAS_TRITON = find_spec("triton") is not None
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+
+
+def triton_release():
+    """Call it only once the interpreter is set up, since it imports Triton."""
+    return tuple(map(int, import_module("triton").__version__.split(".")[:2]))
+
+
+def hopper_import_obstacle():
+    """Why the Hopper kernels need not even import here, or None: then an ImportError is a fault."""
+    return None if HAS_TRITON and (3, 6) <= triton_release() <= (3, 9) else "needs Triton 3.6 to 3.9"
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,17 @@ class Backend:
     @property
     def keywords(self):
         return {"kernel": self.kernel, "enable_tma": self.enable_tma}
+
+    @property
+    def obstacle(self):
+        """Why it cannot run on this machine, or None."""
+        if self.kernel == "hopper":
+            return hopper_import_obstacle() if ON_HOPPER else "needs an H100"
+        if self.kernel == "triton" and not HAS_TRITON:
+            return "needs Triton"
+        if self.enable_tma and (triton_release() < (3, 5) or (ON_GPU and CAPABILITY < (9, 0))):
+            return "TMA needs sm_90 and Triton 3.5"
+        return None
 
     @property
     def is_interpreted(self):
@@ -51,14 +76,13 @@ TMA = Backend("triton_tma", "triton", enable_tma=True)
 HOPPER = Backend("hopper", "hopper")
 
 
-def _triton_has_gluon():
-    major, minor = pytest.importorskip("triton").__version__.split(".")[:2]
-    return (int(major), int(minor)) >= (3, 6)
-
-
-PORTABLE = [POINTERS, TMA] if find_spec("triton") else []
-KERNELS = [*PORTABLE, HOPPER] if PORTABLE and ON_HOPPER and _triton_has_gluon() else PORTABLE
+PORTABLE = [POINTERS, TMA] if HAS_TRITON else []
+KERNELS = [POINTERS, TMA, HOPPER]
 BACKENDS = [PYTORCH, *KERNELS]
+
+
+def runnable(backends):
+    return [backend for backend in backends if backend.obstacle is None]
 
 
 def on_backends(backends):

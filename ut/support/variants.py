@@ -28,11 +28,16 @@ class Variant:
     queries_per_key: int = 1
     context_per_sequence: bool = False
     score_terms: tuple[str, ...] = ()
+    gpu_only: bool = False  # too slow for the interpreter
 
     def __str__(self):
         dtype = str(self.dtype).removeprefix("torch.")
         parts = [dtype, f"{self.qk_dim}x{self.v_dim}", self.masks, self.scale, self.layout, *self.score_terms]
         return "-".join(part for part in parts if part not in (None, "packed"))
+
+    @property
+    def obstacle(self):
+        return "needs a GPU" if self.gpu_only and not ON_GPU else None
 
     @property
     def is_aligned(self):
@@ -76,5 +81,5 @@ RELATIVE = Variant(torch.bfloat16, 64, 64, score_terms=("position", "time"))
 DENSE_BIAS = replace(HALF_CAUSAL, score_terms=("attn_bias",))
 EVERY_TERM = replace(PAPER_DIMS, score_terms=SCORE_TERMS)
 EVERY_TERM_IN_HALF = replace(EVERY_TERM, dtype=torch.float16, qk_dim=128, v_dim=72, queries_per_key=2)
-WITH_EVERY_TERM = [EVERY_TERM, *[EVERY_TERM_IN_HALF] * ON_GPU]  # the Hopper kernels take no fp32
+WITH_EVERY_TERM = [EVERY_TERM, replace(EVERY_TERM_IN_HALF, gpu_only=True)]  # the Hopper kernels take no fp32
 BUCKET_WIDTH = 0.301
