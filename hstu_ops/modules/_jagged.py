@@ -1,16 +1,27 @@
 """Join jagged sequences, and take rows back out: differentiable, and without a host sync.
 
+Malformed offsets raise on a CPU. Elsewhere they send every row to a spare one, and the result is filled with a mark.
+
 Each public function calls an fx-wrapped twin, because `torch.fx.wrap` does not reach a name imported elsewhere.
 """
 
+import functools
+import operator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from hstu_ops.modules._jagged_tensor import Jagged, offsets_from, pack, unpack, weights_of
+from hstu_ops import _checks
+from hstu_ops.modules._jagged_tensor import Jagged, is_plain, offsets_from, pack, unpack, weights_of
 
 J = TypeVar("J", bound=Jagged)
+
+_INDICES = (torch.int32, torch.int64)
+
+
+class _MalformedError(ValueError, RuntimeError):
+    """A ValueError, as from `hstu_mha`, and a RuntimeError, as from the same check once it is compiled."""
 
 
 def join_sequences(
@@ -41,45 +52,66 @@ def take_last(x: Jagged) -> Tensor:
 
 
 def _join_sequences(history: Any, candidates: Any, context: Any) -> tuple[Any, Tensor]:
-    history_values, history_offsets = unpack("history", history)
-    given = {"context": context, "history": history, "candidates": candidates}
-    parts = [_part(name, part, history_values, history_offsets) for name, part in given.items() if part is not None]
+    history_values, history_offsets = _unpack("history", history)
+    named = {"context": context, "history": history, "candidates": candidates}
+    given = {name: part for name, part in named.items() if part is not None}
+    parts = [_part(name, part, history_values, history_offsets) for name, part in given.items()]
+    jagged = [(name, *part) for name, part in zip(given, parts, strict=True) if not is_plain(given[name])]
+    is_malformed = functools.reduce(operator.or_, [_check_offsets(*each) for each in jagged])
     offsets = torch.stack([part_offsets - part_offsets[0] for _, part_offsets in parts]).sum(0)
     rows = sum([values.shape[0] for values, _ in parts])
     starts, places = offsets[:-1], []
     for values, part_offsets in parts:
-        places.append(_relocate(values.shape[0], part_offsets, starts, outside=rows))
+        places.append(_relocate(values.shape[0], part_offsets, starts, rows, is_malformed))
         starts = starts + part_offsets.diff()
-    weights = [weights_of(part) for part in given.values() if part is not None]
+    weights = [weights_of(part) for part in given.values()]
     present = [weight for weight in weights if weight is not None]
     joined = pack(
         history,
-        _scatter([values for values, _ in parts], places, rows),
-        offsets.to(history_offsets.dtype),
-        _scatter(present, places, rows) if len(present) == len(parts) else None,
+        _scatter([values for values, _ in parts], places, rows, is_malformed),
+        offsets.masked_fill(is_malformed, -1).to(history_offsets.dtype),
+        _scatter(present, places, rows, is_malformed) if len(present) == len(parts) else None,
     )
     num_targets = parts[-1][1].diff() if candidates is not None else torch.zeros_like(starts)
-    return joined, num_targets.to(history_offsets.dtype)
+    return joined, num_targets.masked_fill(is_malformed, -1).to(history_offsets.dtype)
 
 
-def _take_targets(x: Any, num_targets: Tensor, rows: int) -> Any:
-    values, offsets = unpack("x", x)
-    if num_targets.dtype not in (torch.int32, torch.int64):
+def _take_targets(x: Any, num_targets: Tensor, rows: Any) -> Any:
+    values, offsets = _unpack("x", x)
+    _checks.check_are_tensors({"num_targets": num_targets})
+    if num_targets.dtype not in _INDICES:
         raise TypeError(f"num_targets must be int32 or int64, got {num_targets.dtype}")
     if num_targets.shape != (offsets.shape[0] - 1,):
         raise ValueError(f"num_targets must have shape [{offsets.shape[0] - 1}], got {list(num_targets.shape)}")
-    target_offsets = offsets_from(num_targets)
-    fits = ((num_targets >= 0) & (num_targets <= offsets.diff())).all()
-    torch._assert_async(fits, "num_targets must lie between 0 and each sequence's length")
-    torch._assert_async(target_offsets[-1] <= rows, "rows must be at least the sum of num_targets")
-    sources = _relocate(rows, target_offsets, offsets[1:] - num_targets, outside=values.shape[0])
+    if num_targets.device != values.device:
+        raise ValueError(f"num_targets is on {num_targets.device}, but x is on {values.device}")
+    if not (isinstance(rows, Tensor) and rows.dim() == 0 and rows.dtype in _INDICES):  # such a tensor costs a sync
+        rows = _checks.as_integer("rows", rows)
+        if not torch.compiler.is_compiling() and rows < 0:
+            raise _MalformedError(f"rows must be at least the sum of num_targets, got {rows}")
+    offsets, target_offsets = offsets.long(), offsets_from(num_targets)
+    misfits = (num_targets < 0) | (num_targets > offsets.diff())
+    is_malformed = (
+        _check_offsets("x", values, offsets)
+        | _refuse(misfits.any(), "num_targets must lie between 0 and each sequence's length")
+        | _refuse(target_offsets[-1] > rows, "rows must be at least the sum of num_targets")
+    )
+    sources = _relocate(rows, target_offsets, offsets[1:] - num_targets, values.shape[0], is_malformed)
     weights = weights_of(x)
-    return pack(x, _gather(values, sources), target_offsets, None if weights is None else _gather(weights, sources))
+    return pack(
+        x,
+        _gather(values, sources, is_malformed),
+        target_offsets.masked_fill(is_malformed, -1),
+        None if weights is None else _gather(weights, sources, is_malformed),
+    )
 
 
 def _take_last(x: Any) -> Tensor:
-    values, offsets = unpack("x", x)
-    return _gather(values, torch.where(offsets.diff() > 0, offsets[1:].long() - 1, values.shape[0]))
+    values, offsets = _unpack("x", x)
+    offsets = offsets.long()
+    is_malformed = _check_offsets("x", values, offsets)
+    sources = (offsets[1:] - 1).masked_fill((offsets[1:] == offsets[:-1]) | is_malformed, values.shape[0])
+    return _gather(values, sources, is_malformed)
 
 
 torch.fx.wrap("_join_sequences")
@@ -87,15 +119,48 @@ torch.fx.wrap("_take_targets")
 torch.fx.wrap("_take_last")
 
 
+def _unpack(name: str, x: Any) -> tuple[Tensor, Tensor]:
+    """Values and offsets, with all checked that the host can see."""
+    values, offsets = unpack(name, x)
+    if offsets.dtype not in _INDICES:
+        raise TypeError(f"the offsets or lengths of {name} must be int32 or int64, got {offsets.dtype}")
+    if offsets.dim() != 1 or values.dim() == 0:
+        shapes = f"{list(values.shape)} and {list(offsets.shape)}"
+        raise ValueError(f"{name} must have values [rows, ...] and offsets [batch + 1], got {shapes}")
+    if offsets.device != values.device:
+        raise ValueError(f"the offsets of {name} are on {offsets.device}, but its values are on {values.device}")
+    weights = weights_of(x)
+    if weights is not None and not torch.compiler.is_compiling() and weights.shape[:1] != values.shape[:1]:
+        raise ValueError(f"{name} must have a weight for each of its {values.shape[0]} rows, got {list(weights.shape)}")
+    return values, offsets
+
+
+def _check_offsets(name: str, values: Tensor, offsets: Tensor) -> Tensor:
+    """Whether these int64 offsets are malformed."""
+    earlier = torch.nn.functional.pad(offsets, (1, 0))[:-1]
+    is_malformed = (offsets.maximum(earlier).clamp(max=values.shape[0]) != offsets).any()
+    return _refuse(is_malformed, f"the offsets of {name} must not decrease, and must lie between 0 and its rows")
+
+
+def _refuse(is_malformed: Tensor, message: str) -> Tensor:
+    """Raise on a CPU, also in a traced program. On a GPU, that assertion would end the process's CUDA."""
+    if is_malformed.is_cpu:
+        try:
+            torch._assert_async(~is_malformed, message)
+        except RuntimeError:
+            raise _MalformedError(message) from None
+    return is_malformed
+
+
 def _part(name: str, part: Any, history_values: Tensor, history_offsets: Tensor) -> tuple[Tensor, Tensor]:
     """A part's values and int64 offsets, checked against the history."""
     row_shape, batch = list(history_values.shape[1:]), history_offsets.shape[0] - 1
-    if isinstance(part, Tensor):
+    if is_plain(part):
         if part.dim() != history_values.dim() + 1:
             raise ValueError(f"a dense {name} must be [batch, length] of rows {row_shape}, got {list(part.shape)}")
         values, offsets = part.flatten(0, 1), torch.arange(part.shape[0] + 1, device=part.device) * part.shape[1]
     else:
-        values, offsets = unpack(name, part)
+        values, offsets = _unpack(name, part)
     if offsets.shape[0] - 1 != batch:
         raise ValueError(f"{name} has {offsets.shape[0] - 1} sequences, but history has {batch}")
     if list(values.shape[1:]) != row_shape:
@@ -107,24 +172,35 @@ def _part(name: str, part: Any, history_values: Tensor, history_offsets: Tensor)
     return values, offsets.long()
 
 
-def _relocate(rows: int, offsets: Tensor, starts: Tensor, outside: int) -> Tensor:
+def _relocate(rows: int, offsets: Tensor, starts: Tensor, outside: int, is_malformed: Tensor) -> Tensor:
     """Where each row lies once its sequence begins at `starts[b]`, not `offsets[b]`. Padding goes to `outside`."""
     row = torch.arange(rows, device=offsets.device)
     shifts = torch.nn.functional.pad(starts - offsets[:-1], (1, 1))  # one for the padding at either end
     moved = row + shifts[torch.searchsorted(offsets.long().contiguous(), row, right=True)]
-    return torch.where((row >= offsets[0]) & (row < offsets[-1]), moved, outside)
+    return torch.where((row >= offsets[0]) & (row < offsets[-1]) & ~is_malformed, moved, outside)
 
 
-def _scatter(parts: list[Tensor], places: list[Tensor], rows: int) -> Tensor:
+def _blank_rows(like: Tensor, rows: int, dtype: torch.dtype, is_malformed: Tensor) -> Tensor:
+    """Zeros, or for malformed input NaN. Integers have none, so they get the value that is farthest from zero."""
+    mark: float = torch.nan
+    if dtype == torch.bool:
+        mark = True
+    elif not (dtype.is_floating_point or dtype.is_complex):
+        mark = torch.iinfo(dtype).min or torch.iinfo(dtype).max
+    blank = torch.where(is_malformed, like.new_full((), mark, dtype=dtype), like.new_zeros((), dtype=dtype))
+    return blank.expand(rows, *like.shape[1:])
+
+
+def _scatter(parts: list[Tensor], places: list[Tensor], rows: int, is_malformed: Tensor) -> Tensor:
     dtype = parts[0].dtype
     for part in parts:  # under autocast, a projected context meets fp32 embeddings
         dtype = torch.promote_types(dtype, part.dtype)
-    joined = parts[0].new_zeros((rows + 1, *parts[0].shape[1:]), dtype=dtype)  # the last row takes the padding
+    joined = _blank_rows(parts[0], rows + 1, dtype, is_malformed).clone()  # the last row takes the padding
     for part, place in zip(parts, places, strict=True):
         joined.index_copy_(0, place, part.to(dtype))
     return joined[:rows]
 
 
-def _gather(values: Tensor, sources: Tensor) -> Tensor:
-    """`values[sources]`, with zeros one past the end. A batch without rows then needs no branch of its own."""
-    return torch.cat([values, values.new_zeros((1, *values.shape[1:]))]).index_select(0, sources)
+def _gather(values: Tensor, sources: Tensor, is_malformed: Tensor) -> Tensor:
+    """`values[sources]`, with a blank row one past the end. A batch without rows then needs no branch of its own."""
+    return torch.cat([values, _blank_rows(values, 1, values.dtype, is_malformed)]).index_select(0, sources)

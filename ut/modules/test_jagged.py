@@ -8,7 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hstu_ops import join_sequences, take_last, take_targets
-from ut.support.backends import DEVICE, needs_gpu
+from hstu_ops.modules import _jagged
+from ut.support.backends import DEVICE, ON_GPU, needs_gpu
 
 
 def jagged(lengths, padding=0, device=DEVICE):
@@ -118,3 +119,69 @@ def test_no_sync_on_a_gpu():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(jagged([2, 3], device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda v, o: take_last(None), TypeError, "x must be a JaggedTensor"),
+        (lambda v, o: take_last((v, o.float())), TypeError, "offsets or lengths of x must be int32 or int64"),
+        (lambda v, o: join_sequences((v, o), (v, o.bool())), TypeError, "offsets or lengths of candidates must be"),
+        (lambda v, o: take_last((v, o[None])), ValueError, r"offsets \[batch \+ 1\], got \[5, 3\] and \[1, 3\]"),
+        (lambda v, o: take_last((v[0, 0], o)), ValueError, r"x must have values \[rows, ...\]"),
+        (lambda v, o: take_last((v.to("meta"), o)), ValueError, "offsets of x are on cpu"),
+        (lambda v, o: take_targets((v, o), None, 1), TypeError, "num_targets must be a tensor, got NoneType"),
+        (lambda v, o: take_targets((v, o), o[1:].to("meta"), 1), ValueError, "num_targets is on meta"),
+        (lambda v, o: take_targets((v, o), o.diff(), None), TypeError, "rows must be an int, got NoneType"),
+        (lambda v, o: take_targets((v, o), o.diff(), 5.5), TypeError, "rows must be an int, got float"),
+        (lambda v, o: take_targets((v, o), o.diff(), -1), ValueError, "rows must be at least"),
+    ],
+)
+def test_wrong_kinds_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(*jagged([2, 3], device="cpu"))
+
+
+def test_narrow_offsets_do_not_wrap_and_rows_may_be_a_tensor():
+    part = torch.arange(200, device=DEVICE), torch.tensor([0, 150, 200], dtype=torch.uint8, device=DEVICE)
+    joined, num_targets = join_sequences(part, part)
+    assert (joined[1].tolist(), take_last(joined).tolist()) == ([0, 300, 400], [149, 199])
+    assert torch.equal(take_targets(joined, num_targets, num_targets.sum())[0], part[0])
+
+
+def calls_on(values, offsets):
+    """Each helper, giving a (values, offsets) pair."""
+    good, ones = (values, offsets.new_tensor([0, 4, 10])), offsets.new_ones(2)
+    yield lambda: join_sequences((values, offsets), values[:4].unflatten(0, (2, 2)))[0]
+    yield lambda: join_sequences(good, (values, offsets))[0]
+    yield lambda: join_sequences(good, context=(values, offsets))[0]
+    yield lambda: take_targets((values, offsets), ones, 3)
+    yield lambda: (take_last((values, offsets)), -ones)
+
+
+MALFORMED = [0, 4, 15], [0, 7, 4], [-1, 4, 10], [11, 12, 13], [0, 2**62, -(2**62)]
+
+
+@pytest.mark.parametrize("offsets", MALFORMED, ids=str)
+def test_malformed_offsets_raise_on_a_cpu(offsets):
+    for call in calls_on(torch.ones(10, 3), torch.tensor(offsets)):
+        with pytest.raises(ValueError, match=r"the offsets of \w+ must not decrease"):
+            call()
+
+
+def test_malformed_offsets_raise_in_a_compiled_graph():
+    with pytest.raises(RuntimeError, match="the offsets of x must not decrease"):
+        torch.compile(take_last, fullgraph=True, backend="aot_eager")((torch.ones(10, 3), torch.tensor([0, 7, 4])))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.uint8], ids=str)
+def test_malformed_input_marks_every_row_and_offset_on_a_gpu(dtype, monkeypatch):
+    if not ON_GPU:  # a CPU then takes the same steps, and raises on any index that would assert on a GPU
+        monkeypatch.setattr(_jagged, "_refuse", lambda is_malformed, message: is_malformed)
+    values = torch.ones(10, 3, dtype=dtype, device=DEVICE)
+    results = [call() for offsets in MALFORMED for call in calls_on(values, torch.tensor(offsets, device=DEVICE))]
+    for counts in [5, 0], [-1, 2], [3, 3]:
+        results.append(take_targets((values, torch.tensor([0, 4, 10]).to(DEVICE)), torch.tensor(counts).to(DEVICE), 5))
+    for rows, offsets in results:
+        is_marked = rows.isnan() if dtype.is_floating_point else rows == (255 if dtype == torch.uint8 else -(2**63))
+        assert rows.dtype == dtype and is_marked.all() and (offsets == -1).all()
