@@ -2,18 +2,22 @@
 
 import contextlib
 from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from hstu_ops import _checks
+from hstu_ops._call import MAX_ROWS
 from hstu_ops._page_table import PageTable
 from hstu_ops.modules._attention import Device
 from hstu_ops.modules._config import HSTUConfig
-from hstu_ops.serving._page_pool import BLANK_PAGE, Admission, Growth, History, PagePool
-from hstu_ops.serving._snapshot import CacheSnapshot, locate, pages_and_slots
+from hstu_ops.serving import _audit
+from hstu_ops.serving._append import Append, NewRows
+from hstu_ops.serving._page_pool import BLANK_PAGE, Filler, History, PagePool
+from hstu_ops.serving._snapshot import CacheSnapshot
+from hstu_ops.serving._versions import NO_STACK
 
 Users = Iterable[Hashable] | Tensor
 
@@ -43,8 +47,12 @@ class PagedKVCache:
             raise TypeError(f"config must be an HSTUConfig, got {type(config).__name__}")
         num_pages, page_size = _checks.as_integer("num_pages", num_pages), _checks.as_integer("page_size", page_size)
         _checks.check_at_least(1, num_pages=num_pages, page_size=page_size)
-        if dtype is not None and not dtype.is_floating_point:
-            raise TypeError(f"dtype must be a floating dtype, got {dtype}")
+        if max(num_pages, page_size) > MAX_ROWS:
+            raise ValueError(f"num_pages and page_size must be at most {MAX_ROWS}, got {num_pages} and {page_size}")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating dtype, such as torch.bfloat16, got {dtype!r}")
+        if not isinstance(device, (torch.device, str, int, type(None))):
+            raise TypeError(f"device must be a torch.device or its name, got {device!r}")
         if not config.causal and config.num_layers > 1:
             raise ValueError(
                 "a stack of several layers with causal=False cannot be cached: its history sees the candidates"
@@ -63,7 +71,6 @@ class PagedKVCache:
             self._times = self.k.new_zeros(num_pages + 1, page_size, dtype=torch.int64)
             self._versions = self.k.new_zeros(num_pages + 1, dtype=torch.int64)
         self._pool = PagePool(num_pages, page_size)
-        self._filled_by: tuple[nn.Module, list[tuple[int, int]]] | None = None
 
     def __contains__(self, user: Hashable) -> bool:
         return user in self._pool
@@ -99,8 +106,7 @@ class PagedKVCache:
             out: An earlier snapshot of as many users, to overwrite in place, as a CUDA graph needs.
         """
         histories = self._pool.histories(as_users(users))
-        if histories:
-            self._check_weights()
+        self._versions[BLANK_PAGE].fill_(self._checksum(verify=bool(histories)))
         table = self._page_table(histories)
         used = table.page_ids.shape[0]
         if out is not None:
@@ -122,7 +128,7 @@ class PagedKVCache:
             old.copy_(new)
         return out
 
-    def append(self, users: Users, counts: Sequence[int]) -> contextlib.AbstractContextManager["_NewRows"]:
+    def append(self, users: Users, counts: Sequence[int]) -> contextlib.AbstractContextManager[NewRows]:
         """Add `counts[b]` rows to each user, new or known, for a model other than `HSTUStack`:
 
             with cache.append(users, counts) as rows:
@@ -131,49 +137,7 @@ class PagedKVCache:
         If the block raises, the users keep the rows that they had.
         """
         users = as_users(users)
-        return self._append(users, counts, [self.config.contextual_seq_len] * len(users), None)
-
-    @contextlib.contextmanager
-    def _append(
-        self, users: list[Hashable], counts: Sequence[int], contexts: Sequence[int], admit: Admission | None
-    ) -> Iterator["_NewRows"]:
-        counts = [_checks.as_integer("counts", count) for count in counts]
-        _checks.check_at_least(0, counts=min(counts, default=0))
-        if len(counts) != len(users):
-            raise ValueError(f"users must name one user for each of the {len(counts)} sequences, got {len(users)}")
-        if self.k.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("an append hands out pages on the host, which a CUDA graph cannot capture")
-        growths, rows = self._pool.reserve(users, counts, contexts, admit), None
-        try:
-            self._prepare_pages(growths)
-            yield (rows := _NewRows(self, growths))
-            rows._check_complete()
-        except BaseException:
-            try:
-                if rows is not None:
-                    rows._erase()
-            finally:
-                self._pool.cancel(growths)
-            raise
-        else:
-            self._pool.commit(growths)
-        finally:
-            if rows is not None:
-                rows._is_open = False
-
-    def _prepare_pages(self, growths: Sequence[Growth]) -> None:
-        """Wipe the new pages, and mark every page that is about to change."""
-        new_pages = self._indices(page for growth in growths for page in growth.new_pages).long()
-        self.k.index_fill_(1, new_pages, 0)
-        self.v.index_fill_(1, new_pages, 0)
-        self._times.index_fill_(0, new_pages, 0)
-        changing = self._indices(
-            page
-            for _, before, after in growths
-            if after.length > before.length
-            for page in after.pages[max(len(before.pages) - 1, 0) :]
-        )
-        self._versions[changing] += 1
+        return Append(self, users, counts, [min(self.config.contextual_seq_len, MAX_ROWS)] * len(users), None)
 
     def _indices(self, values: Iterable[int]) -> Tensor:
         packed = array("i", values)
@@ -190,61 +154,24 @@ class PagedKVCache:
             self._indices(history.length and (history.length - 1) % self.page_size + 1 for history in histories),
         )
 
-    def _accept(self, stack: nn.Module) -> None:
-        """Cached rows are right only for the weights that made them."""
-        if self._filled_by is None or self.free_pages == self.num_pages:
-            self._filled_by = stack, _fingerprint(stack)
-        elif self._filled_by[0] is not stack:
+    def _accept(self, stack: nn.Module, checksum: int) -> None:
+        """Cached rows are right only for the weights that made them. Call it before an append is committed."""
+        filler = self._pool.filler()
+        filler = filler or self._pool.filler(Filler(stack, checksum, _audit.checksum_at_rest(stack) == checksum))
+        assert filler is not None
+        if filler.stack is not stack:
             raise ValueError("the cache holds the rows of another stack: give each stack its own")
-        else:
-            self._check_weights()
+        if filler.checksum != checksum:
+            raise _audit.weights_changed()
 
-    def _check_weights(self) -> None:
-        if self._filled_by is not None and self._filled_by[1] != _fingerprint(self._filled_by[0]):
-            raise RuntimeError(
-                "the stack's weights changed after the cache was filled, so its rows are stale: "
-                "call cache.free(cache.users()) and prefill again"
-            )
-
-
-class _NewRows:
-    """The rows of an open append. `page_table` and `seq_offsets` describe the users with those rows added."""
-
-    def __init__(self, cache: PagedKVCache, growths: Sequence[Growth]) -> None:
-        self.page_table = cache._page_table([growth.after for growth in growths])
-        self.seq_offsets = cache._indices(accumulate((growth.after.length for growth in growths), initial=0))
-        self._cache, self._growths, self._is_open = cache, growths, True
-        self._unwritten = set(range(cache.config.num_layers))
-        offsets = list(accumulate((after.length - before.length for _, before, after in growths), initial=0))
-        sequence, place = locate(cache._indices(offsets), offsets[-1])
-        position = cache._indices(growth.before.length for growth in growths)[sequence] + place
-        pages, slots = pages_and_slots(self.page_table, sequence, position, cache.page_size)
-        self._pages, self._slots = pages.long(), slots.long()
-
-    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
-        """Store one layer's k and v, each `[sum(counts), heads, dim]`."""
-        if not self._is_open:
-            raise RuntimeError("write must be called inside the block of cache.append")
-        if layer not in range(self._cache.config.num_layers):
-            raise ValueError(f"layer must be in [0, {self._cache.config.num_layers}), got {layer!r}")
-        _checks.check_are_tensors({"k": k, "v": v})
-        for name, rows, pages in (("k", k, self._cache.k[layer]), ("v", v, self._cache.v[layer])):
-            needed = [self._pages.shape[0], *pages.shape[2:]], pages.dtype, pages.device
-            if (given := (list(rows.shape), rows.dtype, rows.device)) != needed:
-                raise ValueError(f"{name} must have the shape, dtype and device {needed}, got {given}")
-            pages[self._pages, self._slots] = rows.detach()
-        self._unwritten.discard(layer)
-
-    def _write_times(self, times: Tensor) -> None:
-        self._cache._times[self._pages, self._slots] = times
-
-    def _check_complete(self) -> None:
-        if self._unwritten:
-            raise RuntimeError(f"an append must write every layer, and left out {sorted(self._unwritten)}")
-
-    def _erase(self) -> None:
-        for pages in self._cache.k, self._cache.v, self._cache._times[None]:
-            pages[:, self._pages, self._slots] = 0
+    def _checksum(self, verify: bool) -> int:
+        """The blank page's version. Changed weights raise here, where a sync is allowed: scoring could not."""
+        if (filler := self._pool.filler()) is None:
+            return NO_STACK
+        now = _audit.checksum_at_rest(filler.stack) if verify and filler.has_weights_at_rest else None
+        if now not in (None, filler.checksum):
+            raise _audit.weights_changed()
+        return filler.checksum
 
 
 def as_users(users: Users) -> list[Hashable]:
@@ -257,8 +184,8 @@ def as_users(users: Users) -> list[Hashable]:
         raise TypeError(
             "users must be a tensor of ids or a list of keys, got a list of tensors, which hash by identity"
         )
+    try:
+        hash(tuple(keys))
+    except TypeError as error:
+        raise TypeError(f"users must be a flat list of hashable keys, got an {error}") from None
     return keys
-
-
-def _fingerprint(stack: nn.Module) -> list[tuple[int, int]]:
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in stack.parameters()]

@@ -1,7 +1,7 @@
 """Run a stack on new rows alone, with each user's earlier rows in a `PagedKVCache`."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from hstu_ops.modules import _layer
 from hstu_ops.modules._attention import Sequences, mha_keywords
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import offsets_for, with_values
-from hstu_ops.serving import _snapshot
+from hstu_ops.serving import _audit, _snapshot
+from hstu_ops.serving._append import Append
 from hstu_ops.serving._cache import PagedKVCache, Users, as_users
 from hstu_ops.serving._page_pool import History
 from hstu_ops.serving._snapshot import CacheSnapshot
@@ -80,6 +81,19 @@ def _read_input(stack: Any, given: Any, new: Sequences, cached: Tensor) -> tuple
     return x, offsets
 
 
+def _run_layers(stack: Any, x: Tensor, attend: Callable[..., Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The result with `attend(layer, index, q, k, v)` as the attention, and the checksums of the weights used."""
+    checksums = []
+
+    def sum_and_attend(layer: Any, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        checksums.append(_audit.layer_checksum(layer, index))
+        return attend(layer, index, q, k, v)
+
+    for index, layer in enumerate(stack.layers):
+        x = _layer.infer(layer, x, functools.partial(sum_and_attend, layer, index))
+    return x, checksums
+
+
 def _admit_new(user: Hashable, history: History | None, count: int) -> None:
     if history is not None:
         raise ValueError(f"user {user!r} is already in the cache: append to it, or free it first")
@@ -122,9 +136,8 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
     _checks.check_at_least(0, context_lens=min(contexts, default=0))
     real = slice(bounds[0], bounds[-1])
 
-    cache._accept(stack)
     admit = _admit_new if is_prefill else functools.partial(_admit_known, config)
-    with cache._append(as_users(users), counts, [min(context, MAX_ROWS) for context in contexts], admit) as rows:
+    with Append(cache, as_users(users), counts, [min(context, MAX_ROWS) for context in contexts], admit) as rows:
         if config.time_bias_buckets:
             rows._write_times(bias.key_times[real].to(x.device))
         whole = None
@@ -145,8 +158,8 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
                 return _attend_among(layer, new, q, k, v)
             return _attend_to_pages(layer, index, new, whole, q)
 
-        for index, layer in enumerate(stack.layers):
-            x = _layer.infer(layer, x, functools.partial(attend, layer, index))
+        x, checksums = _run_layers(stack, x, attend)
+        cache._accept(stack, _audit.stack_checksum(config, checksums))
         return with_values(given, x)
 
 
@@ -156,8 +169,8 @@ def _check_snapshot(config: HSTUConfig, snapshot: CacheSnapshot, offsets: Tensor
         raise ValueError(f"the snapshot must have the stack's layers, heads and head dims, {needed}, got {held}")
     if (users := snapshot.lengths.shape[0]) != offsets.shape[0] - 1:
         raise ValueError(f"x must have one sequence for each of the snapshot's {users} users, got {len(offsets) - 1}")
-    if offsets.is_cpu and not torch.compiler.is_compiling() and _snapshot.is_stale(snapshot):
-        raise ValueError("the snapshot is stale: its pages were appended to or reused after it was taken")
+    if offsets.is_cpu and not torch.compiler.is_compiling():  # or the attention would meet the damage first
+        _audit.check_pages(snapshot)
 
 
 @torch.no_grad()
@@ -170,6 +183,7 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
     config = stack.config
     if not isinstance(snapshot, CacheSnapshot):
         raise TypeError(f"snapshot must come from PagedKVCache.snapshot, got {type(snapshot).__name__}")
+    _snapshot.check_layout(snapshot)
     x, offsets = _read_input(stack, given, new, snapshot.k)
     _check_snapshot(config, snapshot, offsets)
     counts = offsets.diff().int()
@@ -177,10 +191,8 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
     is_short = snapshot.lengths < snapshot.context_lens
     table, seq_offsets = _snapshot.with_blank_rows(snapshot, is_short, counts, x.shape[0])
     times = _snapshot.key_times(snapshot.times, table, seq_offsets) if config.time_bias_buckets else None
-    # Where reading `is_stale` would sync, a negative count turns the result into NaN.
-    targets = counts.masked_fill(_snapshot.is_stale(snapshot), -1)
     whole = _Whole(
-        snapshot.k, snapshot.v, table, seq_offsets, targets, snapshot.context_lens if config.max_attn_len else 0, times
+        snapshot.k, snapshot.v, table, seq_offsets, counts, snapshot.context_lens if config.max_attn_len else 0, times
     )
     # Among the candidates there is no history, so any context hides even a candidate's group from it.
     context_lens = is_short.int() if config.target_group_size > 1 else None
@@ -192,6 +204,5 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
     def attend(layer: Any, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return _attend_to_pages(layer, index, new, whole, q) + _attend_among(layer, new, q, k, v)
 
-    for index, layer in enumerate(stack.layers):
-        x = _layer.infer(layer, x, functools.partial(attend, layer, index))
-    return with_values(given, x)
+    x, checksums = _run_layers(stack, x, attend)
+    return with_values(given, x.masked_fill(_audit.is_refused(stack, snapshot, checksums), torch.nan))

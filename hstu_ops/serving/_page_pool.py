@@ -1,10 +1,15 @@
-"""Which pages of a cache belong to whom. This is host bookkeeping only, and all of it happens under one lock."""
+"""Which pages of a cache belong to whom. This is host bookkeeping only, and all of it happens under one lock.
 
+A signal handler may raise between any two calls. So a change is first recorded whole, in one assignment, and then
+applied in steps that can be repeated: whoever takes the lock next finishes it.
+"""
+
+import itertools
 import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # It is never handed out, so it always holds zeros.
 BLANK_PAGE = 0
@@ -20,6 +25,7 @@ class History(NamedTuple):
     pages: "array[int]"
     length: int
     context: int
+    serial: int  # tells it from the pages' earlier owners
 
 
 class Growth(NamedTuple):
@@ -34,6 +40,21 @@ class Growth(NamedTuple):
         return self.after.pages[len(self.before.pages) :]
 
 
+class Filler(NamedTuple):
+    """The stack that made the cached rows."""
+
+    stack: Any
+    checksum: int
+    has_weights_at_rest: bool  # False if a wrapper, such as FSDP, lends them only during a call
+
+
+class _Change(NamedTuple):
+    kept_free: int  # the free list is cut to this length, and then gains `freed`
+    freed: list[int]
+    histories: dict[Hashable, History | None]  # None removes the user
+    growing: dict[Hashable, Growth | None]
+
+
 # Raises if the user, with this history or none, may not take that many more rows.
 Admission = Callable[[Hashable, History | None, int], None]
 
@@ -43,73 +64,133 @@ class PagePool:
         self._num_pages, self._page_size = num_pages, page_size
         self._free = list(range(num_pages, BLANK_PAGE, -1))
         self._histories: dict[Hashable, History] = {}
-        self._growing: set[Hashable] = set()
+        self._growing: dict[Hashable, Growth] = {}
+        self._filler: Filler | None = None
+        self._serials = itertools.count(1)
+        self._unfinished: _Change | None = None
         self._lock = threading.Lock()
 
     def __contains__(self, user: Hashable) -> bool:
-        return user in self._histories
+        with self._lock:
+            self._finish()
+            return user in self._histories
 
     def free_pages(self) -> int:
-        return len(self._free)
+        with self._lock:
+            self._finish()
+            return len(self._free)
 
     def users(self) -> list[Hashable]:
         with self._lock:
+            self._finish()
             return list(self._histories)
 
     def histories(self, users: Sequence[Hashable]) -> list[History]:
         with self._lock:
+            self._finish()
             return self._settled_histories(users)
+
+    def filler(self, candidate: Filler | None = None) -> Filler | None:
+        """Who made the rows. If no stack has since the cache was last empty, `candidate` becomes that one."""
+        with self._lock:
+            self._finish()
+            self._filler = self._filler or candidate
+            return self._filler
 
     def release(self, users: Sequence[Hashable]) -> None:
         with self._lock:
-            for user, history in dict(zip(users, self._settled_histories(users), strict=True)).items():
-                self._free += history.pages
-                del self._histories[user]
+            self._finish()
+            leaving = dict(zip(users, self._settled_histories(users), strict=True))
+            pages = [page for history in leaving.values() for page in history.pages]
+            self._apply(_Change(len(self._free), pages, dict.fromkeys(leaving), {}))
 
     def reserve(
-        self, users: Sequence[Hashable], counts: Sequence[int], contexts: Sequence[int], admit: Admission | None
-    ) -> list[Growth]:
-        """Take pages for more rows, for all the users or none. `commit` or `cancel` must follow."""
+        self,
+        users: Sequence[Hashable],
+        counts: Sequence[int],
+        contexts: Sequence[int],
+        admit: Admission | None,
+        growths: list[Growth],
+    ) -> None:
+        """Take pages for more rows, for all the users or none. `commit` or `cancel` must follow.
+
+        It fills the caller's empty `growths`, as a result could be lost on its way back.
+        """
         if repeated := [user for user, times in Counter(users).items() if times > 1]:
             raise ValueError(f"users must differ from each other in a call that writes, got {repeated[0]!r} again")
         with self._lock:
+            self._finish()
             self._check_settled(users)
             befores, needs = [], []
             for user, count, context in zip(users, counts, contexts, strict=True):
                 if admit is not None:
                     admit(user, self._histories.get(user), count)
-                befores.append(before := self._histories.get(user, History(array("i"), 0, context)))
+                before = self._histories.get(user) or History(array("i"), 0, context, next(self._serials))
+                befores.append(before)
                 needs.append(-(-(before.length + count) // self._page_size) - len(before.pages))
             if sum(needs) > len(self._free):
                 raise CacheFullError(
                     f"the cache is full: this call needs {sum(needs)} more pages of {self._page_size} rows, and "
                     f"{len(self._free)} of {self._num_pages} are free; free some users and call again"
                 )
-            self._growing.update(users)
-            growths = []
+            free = reversed(self._free)
             for user, before, count, need in zip(users, befores, counts, needs, strict=True):
-                pages = before.pages + array("i", (self._free.pop() for _ in range(need)))
-                growths.append(Growth(user, before, History(pages, before.length + count, before.context)))
-            return growths
+                pages = before.pages + array("i", itertools.islice(free, need))
+                after = History(pages, before.length + count, before.context, before.serial)
+                growths.append(Growth(user, before, after))
+            self._apply(_Change(len(self._free) - sum(needs), [], {}, {growth.user: growth for growth in growths}))
+
+    def is_reserved(self, growths: Sequence[Growth]) -> bool:
+        """Whether they still await `commit` or `cancel`."""
+        with self._lock:
+            self._finish()
+            return self._is_reserved(growths)
 
     def commit(self, growths: Sequence[Growth]) -> None:
         with self._lock:
-            for growth in growths:
-                self._histories[growth.user] = growth.after
-                self._growing.remove(growth.user)
+            self._finish()
+            histories: dict[Hashable, History | None] = {growth.user: growth.after for growth in growths}
+            self._apply(_Change(len(self._free), [], histories, dict.fromkeys(histories)))
 
     def cancel(self, growths: Sequence[Growth]) -> None:
+        """Does nothing unless they are reserved."""
         with self._lock:
-            for growth in growths:
-                self._free += growth.new_pages
-                self._growing.remove(growth.user)
+            self._finish()
+            if self._is_reserved(growths):
+                pages = [page for growth in growths for page in growth.new_pages]
+                self._apply(_Change(len(self._free), pages, {}, {growth.user: None for growth in growths}))
+
+    def _apply(self, change: _Change) -> None:
+        self._unfinished = change
+        self._finish()
+
+    def _finish(self) -> None:
+        if (change := self._unfinished) is None:
+            return
+        self._free[change.kept_free :] = change.freed
+        _update(self._histories, change.histories)
+        _update(self._growing, change.growing)
+        if len(self._free) == self._num_pages:
+            self._filler = None
+        self._unfinished = None
+
+    def _is_reserved(self, growths: Sequence[Growth]) -> bool:
+        return bool(growths) and self._growing.get(growths[0].user) is growths[0]
 
     def _check_settled(self, users: Sequence[Hashable]) -> None:
-        if busy := self._growing.intersection(users):
-            raise RuntimeError(f"another call is still appending to user {busy.pop()!r}: wait until it returns")
+        if self._growing and (busy := [user for user in users if user in self._growing]):
+            raise RuntimeError(f"another call is still appending to user {busy[0]!r}: wait until it returns")
 
     def _settled_histories(self, users: Sequence[Hashable]) -> list[History]:
         self._check_settled(users)
         if unknown := [user for user in users if user not in self._histories]:
             raise KeyError(f"user {unknown[0]!r} is not in the cache")
         return [self._histories[user] for user in users]
+
+
+def _update(by_user: dict[Hashable, Any], changes: dict[Hashable, Any]) -> None:
+    for user, value in changes.items():
+        if value is None:
+            by_user.pop(user, None)
+        else:
+            by_user[user] = value

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from hstu_ops import _checks
 from hstu_ops._page_table import PageTable
 from hstu_ops.modules._jagged_tensor import offsets_from
 from hstu_ops.serving._page_pool import BLANK_PAGE
@@ -24,7 +25,7 @@ class CacheSnapshot(NamedTuple):
     current_versions: Tensor  # torch.export garbles a field whose name begins with another's, such as v
     # The users' part of them.
     page_ids: Tensor  # never empty: blank pages follow the users' own
-    page_versions: Tensor
+    page_versions: Tensor  # see _versions.py
     page_offsets: Tensor
     lengths: Tensor
     context_lens: Tensor
@@ -40,10 +41,32 @@ class CacheSnapshot(NamedTuple):
 _pytree._register_namedtuple(CacheSnapshot, serialized_type_name="hstu_ops.CacheSnapshot")
 torch.serialization.add_safe_globals([CacheSnapshot])
 
+_FIELDS = tuple(f"snapshot.{name}" for name in CacheSnapshot._fields)
+_NDIMS = (5, 5, 2, 1, 1, 1, 1, 1, 1)
+_INDEX_DTYPES = (torch.int64, torch.int64, torch.int32, torch.int64, torch.int32, torch.int32, torch.int32)
 
-def is_stale(snapshot: CacheSnapshot) -> Tensor:
-    """Whether any of its pages has been written since it was taken."""
-    return (snapshot.current_versions[snapshot.page_ids] != snapshot.page_versions).any()
+
+def check_layout(snapshot: CacheSnapshot) -> None:
+    """Its fields' kinds and sizes, which the device cannot check."""
+    _checks.check_are_tensors(dict(zip(_FIELDS, snapshot, strict=True)))
+    k, v, times, current_versions, page_ids, page_versions, page_offsets, lengths, context_lens = snapshot
+    device, dtypes = k.device, (k.dtype, k.dtype, *_INDEX_DTYPES)
+    for name, field, dtype, ndim in zip(_FIELDS, snapshot, dtypes, _NDIMS, strict=True):
+        if field.dtype != dtype or field.ndim != ndim or field.device != device:
+            raise ValueError(
+                f"the snapshot is damaged: {name} must be {ndim}-d, {dtype} and on {device}, "
+                f"got {field.ndim}-d, {field.dtype} and on {field.device}"
+            )
+    if (
+        list(v.shape[:4]) != list(k.shape[:4])
+        or list(times.shape) != list(k.shape[1:3])
+        or current_versions.shape[0] != k.shape[1]
+        or page_ids.shape[0] == 0
+        or page_versions.shape[0] != page_ids.shape[0]
+        or page_offsets.shape[0] != lengths.shape[0] + 1
+        or context_lens.shape[0] != lengths.shape[0]
+    ):
+        raise ValueError(f"the snapshot is damaged: its shapes disagree, {[list(field.shape) for field in snapshot]}")
 
 
 def locate(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -76,7 +99,8 @@ def pages_and_slots(table: PageTable, sequence: Tensor, position: Tensor, page_s
 def key_times(times: Tensor, table: PageTable, seq_offsets: Tensor) -> Tensor:
     """The cached times, laid out by `seq_offsets`."""
     page_size = times.shape[1]
-    return times[pages_and_slots(table, *locate(seq_offsets, table.page_ids.shape[0] * page_size), page_size)]
+    pages, slots = pages_and_slots(table, *locate(seq_offsets, table.page_ids.shape[0] * page_size), page_size)
+    return times[pages.clamp(0, times.shape[0] - 1), slots]  # a damaged snapshot may name any page
 
 
 def _read(values: Tensor, index: Tensor) -> Tensor:

@@ -3,15 +3,22 @@
 Its steps are plain data, so a failing run prints, replays and shrinks like any other example.
 """
 
+from unittest import mock
+
+import pytest
 import torch
 from hypothesis import strategies as st
 
 from hstu_ops import CacheFullError, HSTUConfig
+from hstu_ops.modules import _layer
 from ut.support.backends import ON_GPU
 from ut.support.layer_reference import make_stack
-from ut.support.serving import APPENDABLE, Server
+from ut.support.serving import APPENDABLE, Server, assert_refused, flip_a_bit
 
-ACTIONS = ("grow", "score", "grow", "free", "abandon_append", "keep_snapshot", "score_kept_snapshot")
+ACTIONS = (
+    *("grow", "score", "grow", "free", "keep_snapshot", "score_kept_snapshot"),
+    *("abandon_append", "fail_in_a_layer", "change_a_weight", "retrain"),
+)
 
 
 def steps(page_size, most):
@@ -81,7 +88,47 @@ class _Machine:
                 raise InterruptedError
         except (InterruptedError, CacheFullError) as error:
             assert self._fits(users, rows) == isinstance(error, InterruptedError), f"the append ended in {error!r}"
-        self._doubt_snapshot(users)
+        self.score_kept_snapshot(counts)
+
+    def fail_in_a_layer(self, counts):
+        """The stack's own append fails once some of its layers have written their rows."""
+        if not (known := self._known(counts)):
+            return
+        users, rows = _with_a_row(known)
+        stack, infer = self.server.stack, _layer.infer
+
+        def infer_and_fail(layer, x, attend):
+            y = infer(layer, x, attend)
+            if layer is stack.layers[sum(rows) % len(stack.layers)]:
+                raise InterruptedError
+            return y
+
+        error = InterruptedError if self._fits(users, rows) else CacheFullError
+        with mock.patch.object(_layer, "infer", infer_and_fail), pytest.raises(error):
+            self.server.append(users, rows)
+        self.score_kept_snapshot(counts)
+
+    def change_a_weight(self, counts):
+        """While one bit differs, nothing is served. Once it is back, all is as before."""
+        users = [user for user in self._known(counts) if self._length(user)]
+        if not users:
+            return
+        stack, snapshot, rows = self.server.stack, self.cache.snapshot(users), [1] * len(users)
+        flip_a_bit(stack, sum(counts.values()))
+        assert_refused(stack, snapshot, self.server.draw(users, rows), "weights changed")
+        with pytest.raises(RuntimeError, match="weights changed" if self._fits(users, rows) else "is full"):
+            self.server.append(users, rows)
+        with pytest.raises(RuntimeError, match="weights changed"):
+            self.cache.snapshot(users)
+        flip_a_bit(stack, sum(counts.values()))
+        self.score_kept_snapshot(counts)
+
+    def retrain(self, counts):
+        """An emptied cache takes other weights."""
+        self.free(dict.fromkeys(self.server.rows))
+        self.kept_users = []
+        flip_a_bit(self.server.stack, sum(counts.values()))
+        self.grow(counts)
 
     def keep_snapshot(self, counts):
         self.kept_users = list(self._known(counts))

@@ -130,3 +130,21 @@ def test_threads_never_share_a_page():
     finally:
         sys.setswitchinterval(interval)
     assert cache.free_pages == 8
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: PagedKVCache(CONFIG, 1, dtype="x"), TypeError, "dtype must be a floating dtype, .* got 'x'"),
+        (lambda: PagedKVCache(CONFIG, 1, dtype=torch.int32), TypeError, "dtype must be a floating dtype"),
+        (lambda: PagedKVCache(CONFIG, 1, device=torch.float16), TypeError, "device must be a torch.device"),
+        (lambda: PagedKVCache(CONFIG, 2**64), ValueError, "num_pages and page_size must be at most"),
+        (lambda: new_cache(1).append(["a"], 1), TypeError, "counts must be a list"),
+        (lambda: new_cache(1).append(["a"], None), TypeError, "counts must be a list"),
+        (lambda: new_cache(1).free(torch.ones(1, 1)), TypeError, "users must be a flat list of hashable keys"),
+        (lambda: new_cache(1).snapshot(None), TypeError, "users must be a list"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -14,7 +14,7 @@ from ut.support.delta import delta_inputs, paged
 from ut.support.harness import as_keywords, capture
 from ut.support.inputs import Case, make_inputs
 from ut.support.layer_reference import assert_close, make_stack
-from ut.support.serving import Server
+from ut.support.serving import BIAS, Server, flip_a_bit
 from ut.support.tolerance import assert_nearly_equal
 from ut.support.variants import CAUSAL
 
@@ -77,6 +77,17 @@ def assert_equals_eager(deployed, module, server):
         assert served and (("forward", "pytorch") in served) != ON_GPU
         x = new["x"].double()
         assert_close({"added": y - x}, {"added": module(snapshot, new) - x}, server.limit)
+    if type(module) is Scorer:
+        other = make_server(**{name: getattr(server.stack.config, name) for name in BIAS})
+        other.cache.free(other.cache.users())
+        flip_a_bit(other.stack, 3)
+        other.prefill([0], [5])
+        if ON_GPU:
+            assert deployed(*request(other, [0], [3])).isnan().all()
+        else:
+            # AOTInductor replaces the message, and a loaded program that raises leaves gradients off.
+            with torch.no_grad(), pytest.raises(RuntimeError):
+                deployed(*request(other, [0], [3]))
 
 
 @needs_gpu
@@ -93,6 +104,15 @@ def test_scoring_replays_for_other_users_lengths_and_candidates():
             captured[name].copy_(value)
         graph.replay()
         server.check(y, users, new)
+    flip_a_bit(server.stack, 2)
+    graph.replay()
+    assert y.isnan().all()
+
+
+def test_scoring_compiles_to_one_graph_that_checks_the_weights():
+    server = make_server()
+    module = Scorer(server.stack)
+    assert_equals_eager(torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager"), module, server)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hstu_ops import HSTUConfig, PagedKVCache
-from ut.support.backends import DEVICE, ON_GPU, needs_gpu
+from ut.support.backends import DEVICE, needs_gpu
 from ut.support.layer_reference import LAYER_KERNELS, SMALL, make_stack
-from ut.support.serving import APPENDABLE, BIAS, Server
+from ut.support.serving import APPENDABLE, BIAS, Server, assert_refused
 
 NOT_APPENDABLE = {
     "context rows": {"contextual_seq_len": 3, "max_attn_len": 5, "target_group_size": 2, **BIAS},
@@ -74,24 +74,20 @@ def test_scoring_writes_nothing_and_needs_no_free_page():
     assert all(map(torch.equal, before, server.cache.snapshot(["a"])))
 
 
-@pytest.mark.parametrize("change", ["append", "reuse"])
+@pytest.mark.parametrize("change", ["append", "append to a full page", "reuse"])
 def test_a_stale_snapshot_cannot_pass_unseen(change, monkeypatch):
     monkeypatch.delenv("HSTU_OPS_VALIDATE", raising=False)
-    server = Server(make_stack(kernel="pytorch"), num_pages=3)
-    server.prefill(["a", "b"], [6, 1])
+    server = Server(make_stack(kernel="pytorch"), num_pages=4)
+    server.prefill(["a", "b"], [8 if "full" in change else 6, 1])
     snapshot, new = server.cache.snapshot(["a"]), server.draw(["a"], [3])
     server.append(["b"], [1])
     server.check(server.stack.score_candidates(snapshot, **new), ["a"], new)
-    if change == "append":
+    if change != "reuse":
         server.append(["a"], [1])
     else:
         server.cache.free(["a"])
         server.prefill(["c"], [1])
-    if ON_GPU:
-        assert server.stack.score_candidates(snapshot, **new).isnan().all()
-    else:
-        with pytest.raises(ValueError, match="snapshot is stale"):
-            server.stack.score_candidates(snapshot, **new)
+    assert_refused(server.stack, snapshot, new, "snapshot is stale")
 
 
 def test_other_weights_are_refused_until_the_cache_is_emptied():

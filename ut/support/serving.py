@@ -3,10 +3,11 @@
 import itertools
 import zlib
 
+import pytest
 import torch
 
 from hstu_ops import PagedKVCache
-from ut.support.backends import DEVICE
+from ut.support.backends import DEVICE, ON_GPU
 from ut.support.layer_reference import assert_close, expect
 
 BIAS = {"position_bias_len": 5, "time_bias_buckets": 12}
@@ -18,6 +19,22 @@ APPENDABLE = {
     "one_layer_context": {"contextual_seq_len": 3, "max_attn_len": 4, "min_full_attn_seq_len": 2},
     "one_layer_not_causal": {"causal": False, "max_attn_len": 4, "target_group_size": 2, "position_bias_len": 5},
 }
+
+
+def flip_a_bit(stack, choice):
+    """The least change to one weight, by a route that no version counter sees. A second call undoes it."""
+    weights = list(stack.parameters())
+    values = weights[choice % len(weights)].data.view(-1)
+    values[choice * 7919 % len(values), None].view(torch.uint8)[0] ^= 1
+
+
+def assert_refused(stack, snapshot, new, cause):
+    """NaN on a GPU, where the cause cannot be read without a sync."""
+    if ON_GPU:
+        assert stack.score_candidates(snapshot, **new).isnan().all()
+    else:
+        with pytest.raises(ValueError, match=cause):
+            stack.score_candidates(snapshot, **new)
 
 
 class Server:

@@ -1,0 +1,180 @@
+"""Check on the device that a snapshot is whole and current, and that a stack is the one that filled the cache.
+
+Both steps are ops, opaque to the compiler, so eager, compiled and exported scorers run the same integer arithmetic.
+A checksum adds up each word of each weight times an odd factor for its place, modulo 2^64. So it is exact in any
+order of summation, and a change to one word always alters it.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hstu_ops.modules import _layer
+from hstu_ops.modules._config import HSTUConfig
+from hstu_ops.serving import _versions
+from hstu_ops.serving._page_pool import BLANK_PAGE
+from hstu_ops.serving._snapshot import CacheSnapshot
+
+PARTS = 256  # a layer's checksum comes as this many terms, so that no program waits for another
+COLUMNS = 1024  # a word's factor is that of its row times that of its column
+
+_SETTINGS = tuple(field.name for field in dataclasses.fields(HSTUConfig) if field.type in (int, bool))
+_REFILL = "call cache.free(cache.users()) and prefill again"
+
+
+class StaleWeightsError(RuntimeError, ValueError):
+    """Changed weights are a RuntimeError and a wrong stack is a ValueError, and a checksum cannot tell which it is."""
+
+
+def weights_changed() -> RuntimeError:
+    return RuntimeError(f"the stack's weights changed after the cache was filled, so its rows are stale: {_REFILL}")
+
+
+def layer_checksum(layer: Any, index: int) -> Tensor:
+    """Call it while the layer runs, which is when FSDP has gathered its weights."""
+    return torch.ops.hstu_ops.checksum.default(_stored(layer), index, layer.attention.kernel)
+
+
+def stack_checksum(config: HSTUConfig, layer_checksums: Sequence[Tensor]) -> int:
+    """What the blank page's version holds. It waits for the device."""
+    return int(_total(torch.cat(list(layer_checksums)), _config_key(tuple(_settings(config)), config.alpha)))
+
+
+def checksum_at_rest(stack: Any) -> int | None:
+    """The stack's checksum between calls, or None if its weights are sharded or off the device then."""
+    checksums = []
+    for index, layer in enumerate(stack.layers):
+        tensors = _stored(layer)
+        is_flattened = all(each.ndim < 2 for each in tensors)  # by FSDP1
+        if is_flattened or any(type(each) not in (Tensor, nn.Parameter) or each.is_meta for each in tensors):
+            return None
+        checksums.append(_checksum(tensors, index, layer.attention.kernel))
+    return stack_checksum(stack.config, checksums)
+
+
+def is_refused(stack: Any, snapshot: CacheSnapshot, layer_checksums: Sequence[Tensor]) -> Tensor:
+    """Whether these weights must not score this snapshot. On a CPU it raises instead, with the cause."""
+    config, kernel = stack.config, stack.layers[0].attention.kernel
+    stack_parts = torch.cat(list(layer_checksums)), _settings(config), config.alpha
+    return torch.ops.hstu_ops.audit.default(*snapshot[3:], snapshot.k.shape[2], *stack_parts, kernel)
+
+
+def check_pages(snapshot: CacheSnapshot) -> None:
+    """Raise if it is damaged or stale. It waits for the device."""
+    _raise_for(*_page_faults(*snapshot[3:], snapshot.k.shape[2]))
+
+
+def _stored(layer: nn.Module) -> list[Tensor]:
+    """What pruned and parametrised weights are made from. The compiler may round their results another way."""
+    return [*layer.parameters(), *layer.buffers()]
+
+
+def _settings(config: HSTUConfig) -> list[int]:
+    """With alpha, all that a result depends on."""
+    return [min(int(getattr(config, name)), 2**62) for name in _SETTINGS]
+
+
+@functools.lru_cache(maxsize=64)
+def _config_key(settings: tuple[int, ...], alpha: float) -> int:
+    # Zeros add nothing, so a new last field that is 0 by default leaves saved snapshots valid.
+    text = repr(([(place, value) for place, value in enumerate(settings) if value], alpha))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
+
+
+def _total(parts: Tensor, config_key: int) -> Tensor:
+    return (parts.sum() + config_key) | _versions.HAS_STACK
+
+
+def _uses_triton(kernel: str, tensor: Tensor) -> bool:
+    return not tensor.is_cpu and _layer._runs_fused(kernel, tensor)
+
+
+def _factors(first: int, count: int, device: torch.device) -> Tensor:
+    mixed = (torch.arange(count, device=device) + (first + 1)) * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 32)) * 0x5851F42D4C957F2D
+    return (mixed ^ (mixed >> 29)) | 1
+
+
+def _checksum(tensors: Sequence[Tensor], layer: int, kernel: str) -> Tensor:
+    tensors = [(each.short() if each.itemsize == 1 else each).contiguous() for each in tensors]
+    first = tensors[0]
+    if any(each.device != first.device for each in tensors):
+        raise ValueError(f"a layer's weights must be on one device, got {sorted({str(t.device) for t in tensors})}")
+    if _uses_triton(kernel, first):
+        from hstu_ops.serving import _audit_kernels
+
+        return _audit_kernels.checksum(tensors, layer)
+    by_column = first.new_zeros(COLUMNS, dtype=torch.int64)
+    for place, tensor in enumerate(tensors):
+        words = tensor.detach().flatten().view(torch.int16 if tensor.itemsize == 2 else torch.int32)
+        rows = nn.functional.pad(words, (0, -words.shape[0] % COLUMNS)).view(-1, COLUMNS).long()
+        by_column += rows.mul_(_factors((layer << 44) + (place + 1 << 32), rows.shape[0], first.device)[:, None]).sum(0)
+    return (by_column * _factors(0, COLUMNS, first.device)).view(PARTS, -1).sum(1)
+
+
+def _page_faults(*fields: Any) -> tuple[Tensor, Tensor]:
+    """Whether a snapshot, given from `current_versions` on and then its page size, is damaged, and whether stale."""
+    current, page_ids, versions, page_offsets, lengths, contexts, page_size = fields
+    lengths, contexts, ids = lengths.long(), contexts.long(), page_ids.clamp(0, current.shape[0] - 1)
+    ends = page_offsets[1:].clamp(0, page_ids.shape[0] - 1)
+    wrong = (lengths < 0) | (contexts < 0) | (ends - page_offsets[:-1] != (lengths + page_size - 1) // page_size)
+    is_broken = (versions[ends - 1] & _versions.LOW_WORD) != _versions.seal(lengths, contexts)
+    wrong |= (ends != page_offsets[1:]) | (is_broken & (lengths > 0) & (versions[-1] != _versions.UNSEALED))
+    is_spare = torch.arange(ids.shape[0], device=ids.device) >= page_offsets[-1]
+    strays = (ids != page_ids) | ((ids == BLANK_PAGE) != is_spare)
+    return wrong.any() | strays.any() | (page_offsets[0] != 0), ((current[ids] != versions) & ~is_spare).any()
+
+
+def _raise_for(is_damaged: Tensor, is_stale: Tensor) -> None:
+    if is_damaged:
+        raise ValueError("the snapshot is damaged: its pages, offsets and lengths disagree; take a new one")
+    if is_stale:
+        raise ValueError("the snapshot is stale: its pages were appended to or reused after it was taken")
+
+
+def _audit(*arguments: Any) -> Tensor:
+    *fields, page_size, parts, settings, alpha, kernel = arguments
+    config_key = _config_key(tuple(settings), alpha)
+    if _uses_triton(kernel, parts):
+        from hstu_ops.serving import _audit_kernels
+
+        return _audit_kernels.audit(fields, page_size, parts, config_key)
+    is_damaged, is_stale = _page_faults(*fields, page_size)
+    filler = fields[2][-1]
+    is_foreign = ((filler >> 1) != 0) & (filler != _total(parts, config_key))
+    if parts.is_cpu:
+        _raise_for(is_damaged, is_stale)
+        if is_foreign:
+            raise StaleWeightsError(
+                "the snapshot's rows were made by another stack or config, or this stack's weights changed since: "
+                f"score with the stack that filled the cache, or {_REFILL}"
+            )
+    return is_damaged | is_stale | is_foreign
+
+
+# Exported scorers store these schemas, so they only grow at the end.
+_library = torch.library.Library("hstu_ops", "FRAGMENT")
+for _name, _inputs, _implementation, _fake in (
+    (
+        "checksum",
+        "Tensor[] tensors, int layer",
+        _checksum,
+        lambda tensors, *_: tensors[0].new_empty(PARTS, dtype=torch.int64),
+    ),
+    (
+        "audit",
+        "Tensor current_versions, Tensor page_ids, Tensor page_versions, Tensor page_offsets, Tensor lengths, "
+        "Tensor context_lens, SymInt page_size, Tensor checksums, SymInt[] settings, float alpha",
+        _audit,
+        lambda current_versions, *_: current_versions.new_empty((), dtype=torch.bool),
+    ),
+):
+    _library.define(f"{_name}({_inputs}, str kernel) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(_name, _implementation, "CompositeExplicitAutograd")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"hstu_ops::{_name}", _fake, lib=_library)
