@@ -58,12 +58,20 @@ def _check_index(name: str, tensor: Tensor, length: int | None, device: torch.de
     _check_device(name, tensor, device)
 
 
+def _leading(name: str, tensor: Tensor, length: int, device: torch.device) -> Tensor:
+    """The batch's own entries. Callers that replay CUDA graphs pass buffers sized for their largest batch."""
+    _check_index(name, tensor, None, device)
+    if tensor.shape[0] < length:
+        raise ValueError(f"{name} must have at least {length} entries to match cu_seqlens_q, got {tensor.shape[0]}")
+    return tensor if tensor.shape[0] == length else tensor[:length]
+
+
 def _check_device(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
 
 
-def check_inputs(inputs: Inputs) -> None:
+def checked_inputs(inputs: Inputs) -> Inputs:
     q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, num_contexts, num_targets, rab = inputs
     counts = {"seqused_q": seqused_q, "seqused_k": seqused_k, "num_contexts": num_contexts, "num_targets": num_targets}
     _checks.check_are_tensors({"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k})
@@ -82,10 +90,11 @@ def check_inputs(inputs: Inputs) -> None:
         raise ValueError("cu_seqlens_q must have shape [batch + 1], so at least one entry, got [0]")
     _check_index("cu_seqlens_k", cu_seqlens_k, batch + 1, device)
     for name, count in counts.items():
-        if count is not None:
-            _check_index(name, count, batch, device)
+        if count is not None and (own := _leading(name, count, batch, device)) is not count:
+            inputs = inputs.changed(**{name: own})
     if rab is not None:
         _check_rab(rab, batch, q)
+    return inputs
 
 
 def _check_rab(rab: Tensor, batch: int, q: Tensor) -> None:
@@ -97,7 +106,7 @@ def _check_rab(rab: Tensor, batch: int, q: Tensor) -> None:
     _check_device("rab", rab, q.device)
 
 
-def check_cache(cache: Cache, inputs: Inputs) -> None:
+def checked_cache(cache: Cache, inputs: Inputs) -> Cache:
     kv_cache, page_offsets, page_ids, last_page_lens = cache
     for name, tensor in zip(Cache._fields, cache, strict=True):
         if not isinstance(tensor, Tensor):
@@ -124,9 +133,9 @@ def check_cache(cache: Cache, inputs: Inputs) -> None:
         )
     _check_device("kv_cache", kv_cache, q.device)
     batch = inputs.cu_seqlens_q.shape[0] - 1
-    _check_index("page_offsets", page_offsets, batch + 1, q.device)
+    page_offsets = _leading("page_offsets", page_offsets, batch + 1, q.device)
     _check_index("page_ids", page_ids, None, q.device)
-    _check_index("last_page_lens", last_page_lens, batch, q.device)
+    return Cache(kv_cache, page_offsets, page_ids, _leading("last_page_lens", last_page_lens, batch, q.device))
 
 
 # One value per sequence, negative where the sequence breaks the rule, and the rule in words.

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 from torch.nn.functional import pad
 
 from hstu_ops import _checks
@@ -28,7 +29,8 @@ def window_sides(window_size: Any, max_seqlen_k: int) -> tuple[int | None, int |
 
 
 def _limit(side: int, max_seqlen_k: int) -> int | None:
-    return side if side == 0 or 0 < side < max_seqlen_k else None
+    # Where the longest length is known only at run time, the limit stays: one that nothing reaches changes no result.
+    return side if side == 0 or (side > 0 and guard_or_true(side < max_seqlen_k)) else None
 
 
 def _one_sided_limit(width: int, is_left: bool, device: torch.device) -> RelativeBias:

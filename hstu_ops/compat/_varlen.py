@@ -1,13 +1,14 @@
-"""`hstu_attn_varlen_func`: checks the arguments of FBGEMM's function, and picks a route for them."""
+"""FBGEMM's functions: they check their arguments, and pick a route for them."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from hstu_ops import _checks
 from hstu_ops.compat import _contiguous, _paged
-from hstu_ops.compat._inputs import Cache, Inputs, check_cache, check_inputs, check_values, may_read_values
+from hstu_ops.compat._inputs import Cache, Inputs, check_values, checked_cache, checked_inputs, may_read_values
 from hstu_ops.compat._mask import Settings, window_sides
 
 
@@ -65,6 +66,8 @@ def hstu_attn_varlen_func(
         func: Not supported: must be None.
         quant_mode: Not supported: must be -1 or None.
 
+    The batch is that of `cu_seqlens_q`. Entries past it in the counts, `page_offsets` and `last_page_lens` are ignored.
+
     Returns:
         `[query rows, heads, dim]`.
     """
@@ -75,6 +78,64 @@ def hstu_attn_varlen_func(
     )  # fmt: skip
 
 
+def hstu_attn_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int = -1,
+    num_contexts: Tensor | None = None,
+    num_targets: Tensor | None = None,
+    target_group_size: int | None = 1,
+    window_size: tuple[int, int] = (-1, -1),
+    alpha: float = 1.0,
+    rab: Tensor | None = None,
+    has_drab: bool | None = False,
+    func: Tensor | None = None,
+) -> Tensor:
+    """`hstu_attn_varlen_func` of the q, k and v in `qkv`, `[rows, 3, heads, dim]`, which is read in place."""
+    q, k, v = _unpack(qkv)
+    return _varlen_attention(
+        (q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, num_contexts, num_targets, rab),
+        (None, None, None, None),
+        max_seqlen_q, max_seqlen_k, scaling_seqlen, target_group_size, window_size, alpha, has_drab, func, None,
+    )  # fmt: skip
+
+
+def cuda_hstu_attn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int,
+    num_targets: Tensor | None,
+    window_size: tuple[int, int] = (-1, -1),
+    alpha: float = 1.0,
+    is_train: bool = True,
+) -> Tensor:
+    """FBGEMM's short form of `hstu_attn_varlen_func`. `is_train` is ignored: grad mode decides what is kept."""
+    return hstu_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k, scaling_seqlen,
+        None, num_targets, window_size=window_size, alpha=alpha,
+    )  # fmt: skip
+
+
+@torch.fx.wrap
+def _unpack(qkv: Tensor) -> tuple[Tensor, ...]:
+    _checks.check_are_tensors({"qkv": qkv})
+    if qkv.ndim != 4 or qkv.shape[1] != 3:
+        raise ValueError(f"qkv must have shape [rows, 3, heads, dim], got {list(qkv.shape)}")
+    return qkv.unbind(1)
+
+
 @torch.fx.wrap
 def _varlen_attention(
     tensors: tuple[Any, ...],
@@ -82,10 +143,10 @@ def _varlen_attention(
     max_seqlen_q: int,
     max_seqlen_k: int,
     scaling_seqlen: int,
-    target_group_size: int,
+    target_group_size: Any,
     window_size: tuple[int, int],
     alpha: float,
-    has_drab: bool,
+    has_drab: bool | None,
     func: Tensor | None,
     quant_mode: int | None,
 ) -> Tensor:
@@ -93,20 +154,19 @@ def _varlen_attention(
         raise NotImplementedError("func is not supported: for an arbitrary mask, pass attn_mask to hstu_ops.hstu_mha")
     if quant_mode is not None and quant_mode != -1:
         raise NotImplementedError(f"quant_mode must be -1 or None, as fp8 is not supported, got {quant_mode}")
-    inputs = Inputs(*tensors)
-    check_inputs(inputs)
-    cache = None if all(x is None for x in cache_tensors) else Cache(*cache_tensors)
-    if cache is not None:
-        check_cache(cache, inputs)
+    inputs = checked_inputs(Inputs(*tensors))
+    cache = None if all(x is None for x in cache_tensors) else checked_cache(Cache(*cache_tensors), inputs)
     if has_drab and inputs.rab is None:
         raise ValueError("has_drab needs rab, got None")
     if inputs.rab is not None and not has_drab:
         inputs = inputs.changed(rab=inputs.rab.detach())
+    max_seqlen_q = _checks.as_integer("max_seqlen_q", max_seqlen_q)
+    max_seqlen_k = _checks.as_integer("max_seqlen_k", max_seqlen_k)
     settings = _settings(inputs, max_seqlen_q, max_seqlen_k, scaling_seqlen, target_group_size, window_size, alpha)
     if may_read_values(inputs.cu_seqlens_q):
         check_values(inputs, cache)
     if cache is None or inputs.cu_seqlens_q.shape[0] == 1:
-        return _contiguous.attend(inputs, settings, max_seqlen_q == max_seqlen_k)
+        return _contiguous.attend(inputs, settings, guard_or_false(max_seqlen_q == max_seqlen_k))
     return _paged.attend(inputs, cache, settings)
 
 
@@ -119,15 +179,14 @@ def _settings(
     window_size: tuple[int, int],
     alpha: float,
 ) -> Settings:
-    max_seqlen_q = _checks.as_integer("max_seqlen_q", max_seqlen_q)
-    max_seqlen_k = _checks.as_integer("max_seqlen_k", max_seqlen_k)
     scaling_seqlen = _checks.as_integer("scaling_seqlen", scaling_seqlen)
-    if not 0 <= max_seqlen_q <= max_seqlen_k:
+    # A length from `.item()` has no value while it is traced. Then the op checks the divisor when it runs.
+    if guard_or_false(max_seqlen_q < 0) or guard_or_false(max_seqlen_q > max_seqlen_k):
         raise ValueError(f"max_seqlen_q must be between 0 and max_seqlen_k, {max_seqlen_k}, got {max_seqlen_q}")
-    divisor = max_seqlen_q if scaling_seqlen == -1 else scaling_seqlen
-    if divisor == 0 and inputs.q.shape[0] == 0:
+    divisor = max_seqlen_q if guard_or_false(scaling_seqlen == -1) else scaling_seqlen
+    if guard_or_true(divisor == 0) and guard_or_false(inputs.q.shape[0] == 0):
         divisor = 1
-    if divisor < 1:
+    if guard_or_false(divisor < 1):
         raise ValueError(
             f"scaling_seqlen must be at least 1, or -1 with a max_seqlen_q of at least 1, got {scaling_seqlen}"
         )
