@@ -6,9 +6,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from ut.support.backends import BACKENDS, ON_GPU, Backend
+from ut.support import older_gpu
 from ut.support.interpreter import use_interpreter
-from ut.support.variants import Variant
+
+# `ut.support.backends` asks what the GPU is, so it is imported only after `--as-gpu` has had its say.
+ON_GPU = torch.cuda.is_available()
+POSED_HERE, POSE_VERDICT = pytest.StashKey[bool](), pytest.StashKey[str]()
 
 if not ON_GPU:
     use_interpreter()
@@ -34,9 +37,15 @@ def pytest_addoption(parser):
         help="how many random batches test_random_batches.py gives each backend",
     )
     parser.addoption("--random-batches-seed", type=int, default=0, help="picks another set of random batches")
+    parser.addoption("--as-gpu", **older_gpu.OPTION)
 
 
 def pytest_configure(config):
+    if config.option.as_gpu and not older_gpu.posed_card():  # xdist's workers inherit the pose
+        if not ON_GPU or torch.cuda.get_device_capability() != (9, 0):
+            raise pytest.UsageError("--as-gpu needs an H100 or another sm_90 GPU")
+        older_gpu.pose_as(config.option.as_gpu)
+        config.stash[POSED_HERE] = True
     config.addinivalue_line("markers", "sanitizer: few and small enough to run under compute-sanitizer")
     config.addinivalue_line("markers", "compiles: builds kernels, so it runs early and others find them cached")
     if getattr(config.option, "maxschedchunk", 0) is None:
@@ -45,18 +54,35 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     """A test that takes `backend` runs on every backend, unless it names its own."""
+    from ut.support.backends import BACKENDS
+
     names_its_own = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not names_its_own:
         metafunc.parametrize("backend", BACKENDS, ids=str)
 
 
 def pytest_collection_modifyitems(items):
+    from ut.support.backends import Backend
+    from ut.support.variants import Variant
+
     for item in items:
         for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
             if isinstance(value, (Backend, Variant)) and value.obstacle:
                 item.add_marker(pytest.mark.skip(reason=value.obstacle))
     if ON_GPU:
         items.sort(key=lambda item: item.get_closest_marker("compiles") is None)
+
+
+def pytest_sessionfinish(session):
+    if POSED_HERE in session.config.stash:
+        is_proved, session.config.stash[POSE_VERDICT] = older_gpu.verdict()
+        if not is_proved and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if POSE_VERDICT in config.stash:
+        terminalreporter.write_line(config.stash[POSE_VERDICT])
 
 
 @pytest.fixture

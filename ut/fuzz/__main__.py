@@ -6,6 +6,7 @@ import sys
 
 from ut.fuzz.report import describe, exit_status
 from ut.fuzz.supervisor import supervise
+from ut.support import older_gpu
 
 
 def parse(arguments):
@@ -21,6 +22,7 @@ def parse(arguments):
     add("--examples", type=int, default=sys.maxsize, help="stop once this many have passed")
     add("--exitfirst", action="store_true", help="stop once a failure is shrunk")
     add("--hang-seconds", type=float, default=60, help="an example hangs after this, compiles aside (default: 60)")
+    add("--as-gpu", **older_gpu.OPTION)
     options = parser.parse_args(arguments)
     for name in ("seconds", "jobs", "examples", "hang_seconds"):
         if not getattr(options, name) > 0:
@@ -31,7 +33,16 @@ def parse(arguments):
 def main(arguments=None):
     options = parse(arguments)
     print(f"Fuzzing for {options.seconds:g} s with --seed {options.seed} --jobs {options.jobs}", flush=True)
+    poses = options.as_gpu and not older_gpu.posed_card()
+    if poses:
+        older_gpu.pose_as(options.as_gpu)
     findings = supervise(options)
+    if poses:
+        is_proved, line = older_gpu.verdict()
+        if is_proved:
+            print(line)
+        else:
+            findings.errors.append(line)
     print(describe(findings))
     return exit_status(findings)
 
