@@ -7,16 +7,18 @@ SEED ?= 0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install
+# Triton and fbgemm have wheels only for Linux. Elsewhere they are left out, and their tests skip.
+LINUX := $(filter Linux,$(shell uname))
 
 # These releases belong together: torch fixes Triton's and fbgemm's, and fbgemm fixes torchrec's.
-TORCH := torch==2.13.0 'triton==3.7.1; sys_platform == "linux"'
+TORCH := torch==2.13.0 $(if $(LINUX),triton==3.7.1)
 TORCHREC := torchrec==1.8.0
 # torchrec asks for the CUDA fbgemm, which fails to import without a GPU, so its dependencies are named here.
 FBGEMM := $(shell nvidia-smi -L >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)==1.8.0
 TORCHREC_NEEDS := $(FBGEMM) tensordict torchmetrics==1.0.3 tqdm pyre-extensions
 
 # The tests also compile the kernels with the oldest and newest Triton releases that each family supports.
-OTHER_TRITONS := $(if $(filter Linux,$(shell uname)),$(addprefix $(VENV)/tritons/,3.4.0 3.6.0 3.9.0))
+OTHER_TRITONS := $(if $(LINUX),$(addprefix $(VENV)/tritons/,3.4.0 3.6.0 3.9.0))
 
 .PHONY: demo test fuzz lint format
 
@@ -45,8 +47,8 @@ $(VENV)/.package: pyproject.toml Makefile
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.package
-	$(INSTALL) $(TORCH) $(TORCHREC_NEEDS) -e '.[test,lint]'
-	$(INSTALL) --no-deps $(TORCHREC)
+	$(INSTALL) $(TORCH) $(if $(LINUX),$(TORCHREC_NEEDS)) -e '.[test,lint]'
+	$(if $(LINUX),$(INSTALL) --no-deps $(TORCHREC))
 	touch $@
 
 $(VENV)/tritons/%: | $(VENV)/.package

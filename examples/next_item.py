@@ -11,16 +11,25 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel
-from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from tqdm import trange
 
 from examples.ratings import History, read_ratings, synthetic_ratings
 from hstu_ops import HSTUConfig, HSTUStack, take_last
 
+try:
+    from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+    from torchrec.distributed import DistributedModelParallel
+    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+except (ImportError, OSError, AttributeError, RuntimeError) as error:  # fbgemm built for another torch raises any
+    raise ImportError(
+        f"torchrec does not import beside torch {torch.__version__}. It needs Linux and releases that match: torch 2.8 "
+        "takes torchrec and fbgemm-gpu 1.3, and so on up to 2.14 and 1.9. Without a GPU, fbgemm-gpu-cpu must replace "
+        "fbgemm-gpu. docs/example.md has the commands."
+    ) from error
+
 TOP = 10
 TEMPERATURE = 0.05
+LAYOUT_OPTIONS = ("user_column", "item_column", "time_column", "separator", "time_format")
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -146,7 +155,7 @@ def run(args: argparse.Namespace, config: HSTUConfig, histories: list[History], 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     configs = Path(__file__).parents[1] / "configs"
-    parser.add_argument("ratings", nargs="?", type=Path, help="a MovieLens ratings file; without one, synthetic data")
+    parser.add_argument("ratings", nargs="?", type=Path, help="a ratings file; without one, synthetic data")
     parser.add_argument("--config", type=Path, default=configs / "ml-1m.toml", help="the stack's shape")
     parser.add_argument("--epochs", type=int, help="passes over the users; None is 30, or 10 on synthetic data")
     parser.add_argument("--batch-size", type=int, default=128, help="users in a step, on each rank")
@@ -156,6 +165,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--kernel", default="auto", choices=["auto", "pytorch", "triton", "hopper"], help="backend")
     parser.add_argument("--bf16", action="store_true", help="train under bf16 autocast")
     parser.add_argument("--seed", type=int, default=0, help="for the weights, the order of users and dropout")
+    layout = parser.add_argument_group("layout", "for a ratings file whose first line does not say enough")
+    for role in ("user", "item", "time"):
+        layout.add_argument(f"--{role}-column", metavar="COLUMN", help="a name in the header, or a number from 1")
+    layout.add_argument("--separator", type=lambda text: text.replace(r"\t", "\t"), help="what parts the fields")
+    layout.add_argument("--time-format", metavar="FORMAT", help="as for strptime, where dates are not ISO 8601")
     args = parser.parse_args(argv)
     if args.epochs is None:
         args.epochs = 30 if args.ratings else 10
@@ -163,9 +177,12 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--epochs must be at least 0, and --batch-size at least 1")
     try:
         config = HSTUConfig.from_toml(args.config)
-        histories = read_ratings(args.ratings) if args.ratings else synthetic_ratings()
+        given = {name: getattr(args, name) for name in LAYOUT_OPTIONS}
+        histories = read_ratings(args.ratings, **given) if args.ratings else synthetic_ratings()
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
+    except ModuleNotFoundError as error:
+        parser.exit(1, f"error: reading a ratings file needs {error.name}: pip install {error.name}\n")
     if not config.causal or config.contextual_seq_len > 1:
         parser.error(f"{args.config}: rows would see the items they predict; use causal = true and no context")
     if args.no_bias:

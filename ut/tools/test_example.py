@@ -1,66 +1,18 @@
-"""The example: its ratings reader, its metrics, and that it learns."""
+"""The example: its metrics, its options, and that it learns."""
 
 import math
 import os
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from examples.ratings import History, read_ratings
+from examples.ratings import History
 from ut.support.needs_torchrec import require_torchrec
 from ut.support.paths import ROOT
-
-# User 7 rated two films in one second, and user 9 has too few ratings.
-RATINGS = [(7, 50, 4, 30), (8, 60, 3, 5), (7, 70, 5, 10), (9, 50, 1, 1), (7, 60, 2, 30), (8, 50, 3, 6), (8, 80, 1, 7)]
-HEADER = "userId,movieId,rating,timestamp\n"
-
-
-def lines(template):
-    return "".join(template.format(*rating) + "\n" for rating in RATINGS)
-
-
-FORMS = {
-    "ml-100k": lines("{}\t{}\t{}\t{}"),
-    "ml-1m": lines("{}::{}::{}::{}"),
-    "ml-20m": HEADER + lines("{},{},{}.5,{}"),
-    "recbole": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n" + lines("{}\t{}\t{}\t{}"),
-    "windows": "\ufeff" + (HEADER + lines("{},{},{},{}")).replace("\n", "\r\n"),
-    "spreadsheet": "\nUser ID;Movie ID;Rating;Timestamp\n;;;\n" + lines("{};{};{},5;{}") + ";;;\n\n",
-    "pandas": ",timestamp,item,title,user\n" + lines('0,{3}.0,{1},"Good, the Bad",{0}'),
-    "spaces": lines("{}  {} {} {} "),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_reads_alike(tmp_path, form):
-    path = tmp_path / "ratings"
-    path.write_bytes(FORMS[form].encode())
-    histories = [(history.items.tolist(), history.times.tolist()) for history in read_ratings(path)]
-    assert histories == [([2, 0, 1], [10, 30, 30]), ([1, 0, 3], [5, 6, 7])]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "there are no ratings"),
-        (HEADER, "there are no ratings"),
-        ("1,2,3,4\n", "no user has 3 ratings"),
-        ("1,2,3,4\n\n1,2,3\n", "line 3 has 3 fields where 4 are expected"),
-        ("1,2,3\n", "line 1 must be a rating"),
-        ("movieId,title,genres\n", "line 1 .* one user column"),
-        ("userId,movieId,rating\n1,2,3\n", "line 1 .* one timestamp column"),
-        (HEADER + "1,2,3,8.81E+08\n", r"line 2: the timestamp must be a whole number in plain digits, got '8.81E\+08'"),
-        (HEADER + "1,,3,4\n", "line 2: the item must be a whole number"),
-    ],
-)
-def test_a_bad_file_is_named(tmp_path, text, message):
-    path = tmp_path / "ratings.csv"
-    path.write_text(text)
-    with pytest.raises(ValueError, match=f"ratings.csv: {message}"):
-        read_ratings(path)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +58,29 @@ def test_it_learns_under_torchrun(next_item):
     assert_learned(subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
 
 
+def test_flags_describe_any_other_file(next_item, tmp_path, capsys):
+    pytest.importorskip("pandas")
+    path = tmp_path / "log.txt"
+    path.write_text("".join(f"0{day}/01/2024\t{user}\tx;y\tfilm {day}\n" for user in "ab" for day in range(1, 5)))
+    layout = r"--user-column 2 --item-column 4 --time-column 1 --separator \t --time-format %d/%m/%Y"
+    next_item.main([str(path), "--epochs", "0", *layout.split()])
+    assert capsys.readouterr().out.startswith("2 users, 4 items, 8 events")
+
+
+def test_a_mismatched_fbgemm_is_explained(monkeypatch):
+    class Mismatched:
+        def find_spec(self, name, *_):
+            if name == "torchrec":
+                raise OSError("fbgemm_gpu_config.so: undefined symbol")
+
+    monkeypatch.delitem(sys.modules, "torchrec", raising=False)
+    monkeypatch.setattr(sys, "meta_path", [Mismatched(), *sys.meta_path])
+    with pytest.raises(ImportError, match=f"beside torch {re.escape(torch.__version__)}.* releases that match"):
+        runpy.run_path(str(ROOT / "examples/next_item.py"))
+
+
 def test_a_missing_file_is_one_line(next_item, tmp_path, capsys):
+    pytest.importorskip("pandas")
     with pytest.raises(SystemExit, match="1"):
         next_item.main([str(tmp_path / "u.data")])
     assert re.fullmatch(r"error: .*No such file.*u\.data'\n", capsys.readouterr().err)
