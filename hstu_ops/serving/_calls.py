@@ -205,4 +205,4 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
         return _attend_to_pages(layer, index, new, whole, q) + _attend_among(layer, new, q, k, v)
 
     x, checksums = _run_layers(stack, x, attend)
-    return with_values(given, x.masked_fill(_audit.is_refused(stack, snapshot, checksums), torch.nan))
+    return with_values(given, x.masked_fill_(_audit.is_refused(stack, snapshot, checksums), torch.nan))
