@@ -14,7 +14,7 @@ from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with
 
 # The result of a call has the form that its rows came in.
 JaggedOrTensor = TypeVar("JaggedOrTensor", bound=Jagged | Tensor)
-Rows = JaggedOrTensor  # pickled fx graphs import it by this name
+Rows: Any = JaggedOrTensor  # pickled fx graphs import it by this name
 Device = torch.device | str | None
 
 _TABLE_STD = 0.02

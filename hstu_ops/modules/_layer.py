@@ -17,10 +17,14 @@ from hstu_ops._ops.layer_body import Attend, layer_body
 from hstu_ops.modules._attention import Device, HSTUAttention, JaggedOrTensor, Sequences, Served, mha_keywords
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
-from hstu_ops.modules._wrappers import has_hooks, is_fsdp_unit, is_intercepted, without_compile
+from hstu_ops.modules._wrappers import has_hooks, is_distributed, is_fsdp_unit, is_intercepted, without_compile
 
 _HAS_TRITON = find_spec("triton") is not None
 _WRAP_THE_LAYER = "HSTULayer is the smallest unit to wrap, as in `for layer in stack.layers: fully_shard(layer)`"
+_UNCAST = (
+    "hstu_ops: x is float32 and the weights are not, so the layer computes in float32. FSDP's mixed precision does not "
+    "cast the values of a JaggedTensor: cast them, or fully_shard each HSTULayer."
+)
 _UNFUSED = (
     "hstu_ops: layer.attention has a hook or a wrapper, so this layer runs the attention kernels between PyTorch ops, "
     "which is slower than its one fused op and keeps more for the backward. Hooks on the HSTULayer cost nothing."
@@ -145,6 +149,8 @@ def _weights(config: HSTUConfig, projection: _NormAndMatrix, output: _NormAndMat
         norm_weight, norm_bias = (
             each[:, None].expand(-1, config.hidden_dim).flatten() for each in (norm_weight, norm_bias)
         )
+    if uvqk_weight.dtype != dtype == torch.float32 and not torch.compiler.is_compiling() and is_distributed():
+        warnings.warn(_UNCAST, stacklevel=2)
     uvqk = uvqk_weight.to(dtype), uvqk_bias.to(dtype)
     return Weights(input_norm_weight, input_norm_bias, *uvqk, norm_weight, norm_bias, output_weight.to(dtype))
 

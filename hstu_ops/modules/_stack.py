@@ -155,8 +155,10 @@ class HSTUStack(nn.Module):
 
 def _prepare(
     x: Any, seq_offsets: Tensor | None, num_targets: Tensor | None, context: int, context_lens: Tensor | None
-) -> tuple[Tensor, Tensor, Schedule]:
+) -> tuple[Tensor, Tensor, Schedule | None]:
     values, offsets = values_of("x", x), offsets_for("x", x, seq_offsets)
+    if torch.jit.is_tracing():  # it would record the number of rows as a constant, so each layer builds its own
+        return values, offsets, None
     schedule = build_schedule(offsets, values.shape[0], num_targets, context if context_lens is None else context_lens)
     return values, offsets, schedule
 

@@ -1,7 +1,6 @@
 """What a state dict holds beside the weights, and how one from generative-recommenders becomes ours."""
 
 import math
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -61,21 +60,32 @@ def check_record(record: object, config: HSTUConfig) -> None:
         )
 
 
-def _sharded_like(parameter: Any, whole: Any) -> Any:
-    """`set_model_state_dict` shards only the tensors whose keys it knows."""
-    if not hasattr(parameter, "placements") or hasattr(whole, "placements"):
-        return whole
+def _scatter(whole: Tensor | None, parameter: Any) -> Tensor | None:
+    """The first rank's tensor, if it has one, sharded like the DTensor `parameter`. Every rank must call this.
+
+    `set_model_state_dict` shards, and sends to the other ranks, only the tensors whose keys it knows.
+    """
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole.detach(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+    mesh = parameter.device_mesh
+    fits = whole is not None and whole.shape == parameter.shape and not hasattr(whole, "placements")
+    if not distribute_tensor(torch.tensor([int(fits)]), mesh).to_local().item():
+        return whole
+    source = whole.detach() if whole is not None and fits else torch.empty(parameter.shape)
+    return distribute_tensor(source.to(parameter.dtype), mesh, parameter.placements)
 
 
 def rename_stu_keys(state: dict[str, Any], prefix: str, stack: Any) -> None:
-    """Turn the keys of an `STUStack` under `prefix` into those of an `HSTUStack`, in place."""
+    """Turn the keys of an `STUStack` under `prefix` into those of `stack`, in place."""
     for index, layer in enumerate(stack.layers):
         theirs, ours = f"{prefix}{_STU_LAYERS}.{index}.", f"{prefix}layers.{index}."
+        record = f"{ours}attention._extra_state"
+        has_record = isinstance(state.get(record), Tensor)
         for old, new in _FROM_STU.items():
-            if theirs + old in state:
-                state[ours + new] = _sharded_like(attrgetter(new)(layer), state.pop(theirs + old))
+            tensor, (side, name) = state.pop(theirs + old, None), new.split(".")
+            if not has_record and hasattr(parameter := getattr(getattr(layer, side, None), name, None), "placements"):
+                tensor = _scatter(tensor, parameter)
+            if tensor is not None:
+                state[ours + new] = tensor
                 # An STUStack records no max_seq_len, so there is nothing to check.
-                state.setdefault(f"{ours}attention._extra_state", make_record(stack.config))
+                state.setdefault(record, make_record(stack.config))

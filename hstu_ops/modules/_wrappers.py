@@ -31,14 +31,17 @@ def without_compile(module: nn.Module) -> nn.Module:
     return module if has_hooks(module) else getattr(module, "_orig_mod", module)
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def searchable(jagged_class: type) -> type:
     """The class for a JaggedTensor that takes part in a backward pass.
 
     FSDP and DDP hang their backward on the tensors that they find in a module's result, and look only into tuples,
     lists, dicts and dataclasses. So in a distributed job it is a subclass that is also a dataclass.
     """
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not is_distributed or torch.compiler.is_exporting() or dataclasses.is_dataclass(jagged_class):
+    if not is_distributed() or torch.compiler.is_exporting() or dataclasses.is_dataclass(jagged_class):
         return jagged_class
     return _as_dataclass(jagged_class)
 

@@ -8,7 +8,16 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.nn.utils import parametrizations, prune
 
 from hstu_ops import HSTUAttention
-from ut.support.layer_reference import LAYER_KERNELS, assert_close, expect, make_batch, make_stack, run, serve
+from ut.support.layer_reference import (
+    LAYER_KERNELS,
+    assert_close,
+    expect,
+    make_batch,
+    make_stack,
+    output_grad,
+    run,
+    serve,
+)
 
 on_kernels = pytest.mark.parametrize("kernel", LAYER_KERNELS)
 BIAS = {"position_bias_len": 5, "time_bias_buckets": 12}
@@ -155,7 +164,7 @@ def test_checkpoint_wrappers(kernel, unit):
         setattr(parent, name, checkpoint_wrapper(child, implementation))
     stack.load_state_dict(state)
     y = stack(**batch)
-    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).bfloat16().to(y))
+    y.backward(output_grad(y))
     assert_close({"y": y.detach(), "x": batch["x"].grad} | {n: p.grad for n, p in parameters.items()}, expected)
 
 

@@ -1,20 +1,18 @@
 """Two gloo ranks under DistributedModelParallel must compute what one unsharded model does."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from ut.support.data_parallel_ranks import assert_trained
 from ut.support.needs_torchrec import require_torchrec
-from ut.support.paths import ROOT
+from ut.support.ranks import WORLD, launch, results_in
 
 require_torchrec()
 
-from ut.support.torchrec_ranks import CONFIG, LEARNING_RATE, SHARDINGS, STEPS, WORLD, Ranker, load, make_batch  # noqa: E402
+from ut.support.torchrec_ranks import CONFIG, JOBS, LEARNING_RATE, SHARDINGS, STEPS, Ranker, load, make_batch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -26,23 +24,13 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     dcp.save(Ranker("cpu").state_dict(), checkpoint_id=folder / "start")
     dcp.save(Ranker("cpu", dataclasses.replace(CONFIG, max_seq_len=9)).state_dict(), checkpoint_id=folder / "longer")
-    options = {
-        "cwd": ROOT,
-        "env": os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-    }
-    command = [sys.executable, "-m", "ut.support.torchrec_ranks"]
-    processes = [subprocess.Popen([*command, str(rank), folder], **options) for rank in range(WORLD)]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0] * WORLD
-    finally:
-        for process in processes:
-            process.kill()
+    launch("ut.support.torchrec_ranks", folder)
     return folder
 
 
 @pytest.fixture(scope="module")
 def ranks(folder):
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(WORLD)]
+    return results_in(folder)
 
 
 def unsharded(checkpoint):
@@ -92,6 +80,11 @@ def test_meta_parameters_are_initialised_alike_on_all_ranks(ranks, sharding):
 def test_a_checkpoint_loads_under_another_sharding(folder, ranks, saved):
     expected = losses_and_backward(unsharded(folder / f"{saved}-full"), "full")
     assert_close(torch.stack([rank[saved, "resharded"] for rank in ranks]), expected)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_ddp_and_fsdp_find_the_values_of_a_jagged_tensor(ranks, job):
+    assert_trained(job, ranks)
 
 
 def test_a_sharded_model_refuses_another_max_seq_len(ranks):

@@ -51,6 +51,26 @@ def test_a_traced_stack_serves_other_batches(kernel, tracer):
     assert torch.equal(traced(**batch), stack(**batch))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit:DeprecationWarning")
+@on_kernels
+def test_a_jit_traced_stack_is_saved_and_serves_other_batches(kernel, tmp_path):
+    stack, batch = make_stack(kernel=kernel, **FEATURES), make_batch([3, 2, 8, 4])
+
+    class Positional(torch.nn.Module):
+        """`torch.jit.trace` passes no keyword-only argument."""
+
+        def __init__(self):
+            super().__init__()
+            self.stack = stack
+
+        def forward(self, x, seq_offsets, num_targets, timestamps):
+            return self.stack(x, num_targets, seq_offsets=seq_offsets, timestamps=timestamps)
+
+    torch.jit.trace(Positional(), tuple(make_batch([5, 2]).values()), check_trace=False).save(tmp_path / "stack.pt")
+    loaded = torch.jit.load(tmp_path / "stack.pt")
+    assert_close(run(loaded.stack, batch, loaded), expect(stack, batch))
+
+
 @on_kernels
 def test_activation_checkpointing_repeats_the_dropout(kernel):
     stack, batch = make_stack(kernel=kernel, output_dropout_ratio=0.5), make_batch()

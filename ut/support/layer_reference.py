@@ -35,11 +35,15 @@ def make_batch(lengths=(9, 0, 14), config=SMALL, dtype=torch.float32):
     }
 
 
+def output_grad(y):
+    return torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).bfloat16().to(y)
+
+
 def differentiate(function, parameters, batch):
     """The result, and the gradients of x and every parameter."""
     y = function(**batch)
     leaves = {"x": batch["x"], **parameters}
-    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).bfloat16().to(y)
+    dy = output_grad(y)
     return {"y": y.detach(), **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
 
 

@@ -1,15 +1,11 @@
 """A small ranking model, and what each of two gloo ranks does with it. test_torchrec_sharded.py judges the results."""
 
-import sys
 from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import column_wise, construct_module_sharding_plan, row_wise, table_wise
@@ -18,8 +14,11 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.streamable import Pipelineable
 
 from hstu_ops import HSTUConfig, HSTUStack, join_sequences, take_last, take_targets
+from ut.support.data_parallel_ranks import Job, run_job
+from ut.support.ranks import WORLD, join
 
-WORLD, ITEMS, LEARNING_RATE = 2, 40, 0.05
+ITEMS, LEARNING_RATE = 40, 0.05
+JOBS = [Job("ddp"), Job("ddp", compiled=True), Job("fsdp2"), Job("fsdp2_stack"), Job("fsdp1")]
 CPU = torch.device("cpu")
 CONFIG = HSTUConfig(16, 2, 4, 6, 8, num_layers=2, output_dropout_ratio=0.0, contextual_seq_len=1, position_bias_len=4)
 SHARDINGS = {"table": table_wise(rank=1), "row": row_wise(), "column": column_wise(ranks=[0, 1])}
@@ -112,12 +111,8 @@ def run_rank(rank, folder):
     batches = iter([make_batch(step, rank) for step in [*STEPS, *STEPS]])
     results["pipeline"] = [pipeline.progress(batches) for _ in range(2 * len(STEPS))]
     results["pipelined_modules"] = len(pipeline._pipelined_modules)
-    torch.save(results, folder / f"rank{rank}.pt")
+    return results | {str(job): run_job(job, rank, JaggedTensor) for job in JOBS}
 
 
 if __name__ == "__main__":
-    own_rank, shared = int(sys.argv[1]), Path(sys.argv[2])
-    store = (shared / "rendezvous").as_uri()
-    dist.init_process_group("gloo", init_method=store, rank=own_rank, world_size=WORLD, timeout=timedelta(seconds=120))
-    run_rank(own_rank, shared)
-    dist.destroy_process_group()
+    join(run_rank)

@@ -1,0 +1,39 @@
+"""Two gloo ranks, each a process that runs one module of this folder."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ut.support.paths import ROOT
+
+WORLD = 2
+
+
+def launch(module, folder, on_gpu=False):
+    """Run `python -m module` as each rank, and wait for both."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    commands = [[sys.executable, "-m", module, str(rank), folder] for rank in range(WORLD)]
+    processes = [subprocess.Popen(command, cwd=ROOT, env=environment) for command in commands]
+    try:
+        assert [process.wait(timeout=600) for process in processes] == [0] * WORLD
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def results_in(folder, device="cpu"):
+    return [torch.load(folder / f"rank{rank}.pt", device) for rank in range(WORLD)]
+
+
+def join(run_rank):
+    """A rank's main: keep what `run_rank(rank, folder)` returns."""
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    store = (folder / "rendezvous").as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=WORLD, timeout=timedelta(seconds=120))
+    torch.save(run_rank(rank, folder), folder / f"rank{rank}.pt")
+    dist.destroy_process_group()
