@@ -1,6 +1,6 @@
 """Compile the kernels for a GPU that is not there, and report what they use.
 
-Inside `compiling_for`, a backend called with CPU tensors compiles its kernels and launches nothing. It needs a process
+Inside `compiling_for`, a call on CPU tensors that names its `kernel` compiles and launches nothing. It needs a process
 in which Triton's interpreter is off.
 """
 
@@ -18,9 +18,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
+from hstu_ops._kernels import registry
 from hstu_ops._kernels.runtime import target as target_module
-from hstu_ops._kernels.runtime.launcher import Launcher, Options
+from hstu_ops._kernels.runtime.launcher import CompileOptions, Kernel
 from hstu_ops._kernels.runtime.target import Target
+from hstu_ops._kernels.signature import forget_plans
 
 TARGETS = {
     "sm_80": Target("cuda", 80, 166_912, 108),
@@ -50,12 +52,18 @@ def compiling_for(name: str) -> Iterator[list[Any]]:
     triton.runtime.driver.set_active(driver)
     kernels: list[Any] = []
 
-    def compile_only(self: Launcher, device: int, programs: int, arguments: tuple[Any, ...], options: Options) -> None:
-        kernels.append(self.kernel.run(*arguments, grid=(1,), warmup=True, **options.as_keywords()))
+    def compile_only(
+        self: Kernel, device: int, grid: object, arguments: dict[str, Any], options: CompileOptions
+    ) -> Any:
+        kernels.append(self.function.run(**arguments, grid=(1,), warmup=True, **options.as_keywords()))
+        return kernels[-1]
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(Launcher, "run_through_triton", compile_only))
+        stack.enter_context(patch.object(Kernel, "run_through_triton", compile_only))
         stack.enter_context(patch.object(target_module, "_describe", lambda device: target))
+        stack.enter_context(patch.object(registry, "device_refusal", lambda device: None))
+        stack.callback(forget_plans)
+        forget_plans()
         yield kernels
 
 

@@ -8,9 +8,7 @@ import dataclasses
 import json
 import multiprocessing
 import statistics
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from itertools import groupby, product
@@ -24,9 +22,10 @@ from tqdm import tqdm
 from bench.check import exact_samples, relative_errors
 from bench.timing import time_calls
 from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
-from hstu_ops import _call
+from hstu_ops._call import Call, Grads
 from hstu_ops._kernels.portable import tuning as portable_tuning
 from hstu_ops._kernels.runtime.target import target_of
+from hstu_ops._kernels.signature import Regime, Signature, key_of, key_of_grads, specs_of, specs_of_grads
 
 _WORST_ERROR = 0.003
 _SEED = 1  # not the one that the published figures use
@@ -67,27 +66,27 @@ def hopper_configs(slot: Slot) -> list[tuple[int, ...]]:
     return [(step, slots, min((rows // copies - 128 * slots) // step, 16), copies) for step, slots, copies in configs]
 
 
-@contextmanager
-def _forced(candidate: Candidate) -> Iterator[None]:
-    slot = candidate.slot
-    tuning = import_module(f"hstu_ops._kernels.{slot.backend}.tuning")
-    with patch.object(tuning, "config_for", lambda *key: tuning.Config(*candidate.config)):
-        yield
+_plans: dict[tuple[Candidate, tuple[Any, ...]], Any] = {}
 
 
 def run(candidate: Candidate, batch: Batch) -> dict[str, torch.Tensor]:
+    """Run the candidate's own plan, which no other call may find."""
     slot, workload = candidate.slot, batch.workload
-    backend: Any = import_module(f"hstu_ops._kernels.{slot.backend}")
-    layout = _call.Batch(batch.seq_offsets, batch.num_targets, workload.context)
-    mask = _call.Mask(max_attn_len=workload.window)
-    q, k, v = batch.q, batch.k, batch.v
-    call = _call.Call(q, k, v, workload.dim**-0.5, workload.max_len, None, layout, mask, enable_tma=slot.tma)
-    with _forced(candidate), torch.no_grad():
-        if slot.pass_name == "forward":
-            return {"out": backend.forward(call)}
-        grads = _call.Grads(torch.empty_like(q), torch.empty_like(k), torch.empty_like(v))
-        backend.backward(call, batch.dout, grads)
-        return {"dq": grads.dq, "dk": grads.dk, "dv": grads.dv}
+    q, k, v = batch.q.detach(), batch.k.detach(), batch.v.detach()
+    call = Call(workload.max_len, workload.dim**-0.5, q, k, v, batch.seq_offsets, batch.num_targets)
+    call = call._replace(max_attn_len=workload.window, contextual_seq_len=workload.context, enable_tma=slot.tma)
+    names = ("out",) if slot.pass_name == "forward" else ("dq", "dk", "dv")
+    results = {name: torch.empty_like(q) for name in names}
+    grads = None if "out" in results else Grads(batch.dout, **results)
+    key = candidate, key_of(call)
+    if key not in _plans:
+        backend: Any = import_module(f"hstu_ops._kernels.{slot.backend}")
+        tuning = import_module(f"hstu_ops._kernels.{slot.backend}.tuning")
+        grad_specs = grads and specs_of_grads(key_of_grads(grads), q.device)
+        with patch.object(tuning, "config_for", lambda *key: tuning.Config(*candidate.config)):
+            _plans[key] = backend.plan(Signature(specs_of(key_of(call)), Regime(), grad_specs))
+    _plans[key](call, grads or results["out"])
+    return results
 
 
 def _fault_in(candidate: Candidate) -> str | None:
@@ -145,7 +144,6 @@ def main() -> None:
     times = measure(candidates, [known[name] for name in options.workloads], options.repeats)
 
     target = target_of(torch.device("cuda", torch.cuda.current_device()))
-    assert target is not None
     table = dict(portable_tuning.TUNED)
     for slot, group in groupby(times, lambda candidate: candidate.slot):
         ranked = sorted(group, key=lambda candidate: statistics.geometric_mean(times[candidate]))

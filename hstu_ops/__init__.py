@@ -1,10 +1,10 @@
 """HSTU attention for PyTorch, on jagged batches."""
 
-from hstu_ops._dispatch import record_backends
-from hstu_ops._flops import register_flop_formulas as _register_flop_formulas
-from hstu_ops._functional import Kernel, RelativeBias, Schedule, build_schedule, delta_hstu_mha, hstu_mha
+from hstu_ops._functional import Kernel, RelativeBias, delta_hstu_mha, hstu_mha
+from hstu_ops._kernels.dispatch import record_backends
 from hstu_ops._page_table import PageTable
 from hstu_ops._reference import reference_hstu_mha
+from hstu_ops._schedule import Schedule, build_schedule
 from hstu_ops.modules import (
     CacheFullError,
     CacheSnapshot,
@@ -41,5 +41,3 @@ __all__ = [
     "take_last",
     "take_targets",
 ]
-
-_register_flop_formulas()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hstu_ops import __version__, hstu_mha, record_backends, reference_hstu_mha
-from hstu_ops._dispatch import KERNELS
+from hstu_ops._kernels.registry import KERNELS
 
 _HEADS, _DIM = 4, 128
 _ALPHA = _DIM**-0.5

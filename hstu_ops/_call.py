@@ -1,7 +1,13 @@
-"""What the backends are handed: one checked attention call, as plain frozen data."""
+"""The table of an attention call's fields.
 
-from typing import NamedTuple
+`Call` is all that the ops and the backends are handed. Its fields give the ops' schemas, the checks of types, dtypes
+and devices, and what a plan may know. Exported programs store the schemas, so a new field goes last, with a default.
+"""
 
+import typing
+from typing import Annotated, Any, NamedTuple
+
+import torch
 from torch import Tensor
 
 # The kernels count rows in 32 bits, and a ragged TMA descriptor spans this many.
@@ -10,82 +16,157 @@ MAX_ROWS = 2**30
 SCHEDULE_TILE = 128
 SCHEDULE_FIELDS = 8
 
-
-class Pages(NamedTuple):
-    """A page table. With one, k and v are [pages, page_size, heads, dim], and q holds delta rows.
-
-    Row j of sequence b is row j % page_size of page `page_ids[page_offsets[b] + j // page_size]`. `seq_offsets` then
-    gives only the lengths, and where each sequence lies in `key_times`; it ends within len(page_ids) * page_size.
-    """
-
-    page_ids: Tensor
-    page_offsets: Tensor
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
 
 
-class Batch(NamedTuple):
-    """Where the sequences lie. Index tensors are contiguous, int32 or int64, and on q's device."""
+class About(NamedTuple):
+    """What a field's type does not say."""
 
-    seq_offsets: Tensor
-    num_targets: Tensor | None = None
-    contextual_seq_len: int = 0
-    context_lens: Tensor | None = None  # one per sequence; replaces contextual_seq_len
-    delta_offsets: Tensor | None = None  # set when q holds only each sequence's last rows
-    pages: Pages | None = None
-
-
-class Mask(NamedTuple):
-    """Who sees whom inside a sequence. Lengths are at most MAX_ROWS."""
-
-    causal: bool = True
-    max_attn_len: int = 0
-    min_full_attn_seq_len: int = 0
-    global_prefix_len: int = 0
-    target_group_size: int = 1
+    dtypes: tuple[torch.dtype, ...] = ()
+    shape: str = ""  # without one, `_checks` has a rule of its own for the tensor
+    label: str = ""  # the public name, where it differs
+    # A plan knows a tensor's dtype, device and number of dimensions. With this it also knows its strides, its
+    # alignment, and its sizes from this dimension on.
+    planned_from: int | None = None
+    is_length: bool = False  # counts rows of one sequence, so that any value from MAX_ROWS on means the same
+    varies: bool = False  # a number that no plan knows
+    in_layer: bool = True  # whether the layer's op has it too
 
 
-class Score(NamedTuple):
-    """Optional terms on each query-key pair."""
-
-    position_bias: Tensor | None = None
-    time_bias: Tensor | None = None
-    key_times: Tensor | None = None
-    query_times: Tensor | None = None  # one per row of q; set whenever time_bias is
-    attn_bias: Tensor | None = None
-    attn_mask: Tensor | None = None
-    dropout_pr: float = 0.0
-    dropout_seed: Tensor | None = None  # two int32 words on q's device; set whenever dropout_pr > 0
+Heads = Annotated[Tensor, About(planned_from=1, in_layer=False)]
+Length = Annotated[int, About(is_length=True)]
+_DENSE = "[batch or 1, heads or 1, N, N]"
 
 
 class Call(NamedTuple):
-    """The inputs of one forward or backward pass. q, k, v and attn_scale have any strides."""
+    """One forward or backward pass. The fields mean what `hstu_mha`'s arguments do, and tensors have any strides."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    max_seq_len: Annotated[int, About(varies=True)]
     alpha: float
-    max_seq_len: int
-    attn_scale: Tensor | None
-    batch: Batch
-    mask: Mask
-    score: Score | None = None
-    schedule: Tensor | None = None  # built earlier for this batch; None lets the backend build its own
+    q: Heads
+    k: Heads
+    v: Heads
+    seq_offsets: Annotated[Tensor, About(INDICES, "[batch + 1]")]
+    num_targets: Annotated[Tensor | None, About(INDICES, "[batch]")] = None
+    # Built earlier for this batch. Without it, the kernels build their own.
+    schedule: Annotated[Tensor | None, About((torch.int32,), "[tiles, fields]")] = None
+    max_attn_len: Length = 0
+    contextual_seq_len: Length = 0
+    backend: Annotated[str, About(label="kernel")] = "auto"  # Inductor fails on an op with an argument `kernel`
+    causal: bool = True
     enable_tma: bool | None = None
-    deterministic: bool = False
+    deterministic: bool | None = None
+    validate: bool = False
+    # q holds each sequence's last rows: as delta_offsets says, or the same number for each.
+    is_delta: bool = False
+    delta_offsets: Annotated[Tensor | None, About(INDICES, "[batch + 1]")] = None
+    attn_scale: Tensor | None = None
+    min_full_attn_seq_len: Length = 0
+    global_prefix_len: Length = 0
+    target_group_size: Length = 1
+    context_lens: Annotated[Tensor | None, About(INDICES, "[batch]", "contextual_seq_len")] = None
+    position_bias: Annotated[Tensor | None, About(FLOATS, "[heads or 1, 2P - 1]", "relative_bias.position", 0)] = None
+    time_bias: Annotated[Tensor | None, About(FLOATS, "[heads or 1, buckets]", "relative_bias.time", 0)] = None
+    key_times: Annotated[Tensor | None, About((torch.int64,), "[rows]", "relative_bias.key_times")] = None
+    query_times: Annotated[Tensor | None, About((torch.int64,), "[rows]", "relative_bias.query_times")] = None
+    attn_bias: Annotated[Tensor | None, About(FLOATS, _DENSE, planned_from=0)] = None
+    attn_mask: Annotated[Tensor | None, About((torch.bool,), _DENSE, planned_from=0)] = None
+    dropout_pr: float = 0.0
+    dropout_seed: Annotated[Tensor | None, About((torch.int32,), "[2]")] = None
+    # With these two, k and v are [pages, page_size, heads, dim], and row j of sequence b is row j % page_size of page
+    # page_ids[page_offsets[b] + j // page_size]. seq_offsets then gives only the lengths, and the layout of key_times.
+    page_ids: Annotated[Tensor | None, About(INDICES, "[pages in use]", "page_table.page_ids")] = None
+    page_offsets: Annotated[Tensor | None, About(INDICES, "[batch + 1]", "page_table.page_offsets")] = None
+    # The output is at least fp32, whatever q is.
+    wide_output: Annotated[bool, About(in_layer=False)] = False
 
 
 class Grads(NamedTuple):
-    """Where a backward pass writes.
+    """The output's gradient, with any strides, and where a backward pass writes. A bias's is None if not wanted."""
 
-    dq, dk and dv are uninitialised, with a last stride of 1, and every row is written. The others are zeroed,
-    contiguous accumulators of their inputs' shapes, fp32 (fp64 for fp64 inputs), or None when not wanted.
-    """
-
+    dout: Tensor
+    # Uninitialised, with a last stride of 1.
     dq: Tensor
     dk: Tensor
     dv: Tensor
+    # Uninitialised and contiguous.
     position_bias: Tensor | None = None
     time_bias: Tensor | None = None
+    # Zeroed and contiguous, in fp32 or fp64.
     attn_bias: Tensor | None = None
+
+    def results(self) -> list[Tensor]:
+        return [grad for name, grad in self._asdict().items() if name != "dout" and grad is not None]
+
+
+BIASES = ("position_bias", "time_bias", "attn_bias")
+
+
+class Field(NamedTuple):
+    """A row of a table such as `Call`."""
+
+    name: str
+    type: type
+    is_optional: bool
+    default: Any  # `REQUIRED` if it has none
+    about: About
+
+    @property
+    def label(self) -> str:
+        return self.about.label or self.name
+
+
+REQUIRED = object()
+
+
+def fields_of(table: Any) -> tuple[Field, ...]:
+    """Read a named tuple's annotations."""
+    fields = []
+    for name, hint in typing.get_type_hints(table, include_extras=True).items():
+        hint, about = typing.get_args(hint) if typing.get_origin(hint) is Annotated else (hint, About())
+        kind, *none = typing.get_args(hint) or (hint,)
+        fields.append(Field(name, kind, bool(none), table._field_defaults.get(name, REQUIRED), about))
+    return tuple(fields)
+
+
+FIELDS = fields_of(Call)
+
+
+def has_own_queries(call: Call) -> bool:
+    """Whether q's rows are laid out apart from k's."""
+    return call.is_delta or call.delta_offsets is not None
+
+
+def key_rows_of(call: Call) -> int:
+    """The rows that `seq_offsets` may span."""
+    if call.page_ids is None:
+        return call.k.shape[0]
+    rows = min(call.page_ids.shape[0] * call.k.shape[1], MAX_ROWS)
+    return rows if call.key_times is None else min(rows, call.key_times.shape[0])
+
+
+def query_offsets_of(call: Call) -> Tensor:
+    """Where each sequence's queries lie in q."""
+    if call.delta_offsets is not None:
+        return call.delta_offsets
+    if not call.is_delta:
+        return call.seq_offsets
+    count = call.seq_offsets.shape[0]
+    return torch.arange(count, device=call.q.device) * (call.q.shape[0] // max(count - 1, 1))
+
+
+def dense_terms(call: Call) -> dict[str, Tensor]:
+    return {name: x for name, x in (("attn_bias", call.attn_bias), ("attn_mask", call.attn_mask)) if x is not None}
+
+
+def has_terms(call: Call) -> bool:
+    """Whether anything is added to the scores, or hides single pairs."""
+    return call.dropout_pr > 0 or not call.position_bias is call.time_bias is call.attn_bias is call.attn_mask is None
+
+
+def output_dtype(call: Call) -> torch.dtype:
+    return torch.promote_types(call.q.dtype, torch.float32) if call.wide_output else call.q.dtype
 
 
 def schedule_shape(query_rows: int, sequences: int) -> tuple[int, int]:

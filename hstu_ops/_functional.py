@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks
-from hstu_ops._call import MAX_ROWS
-from hstu_ops._dispatch import KERNELS
-from hstu_ops._ops import Arguments
+from hstu_ops._kernels.registry import KERNELS
+from hstu_ops._ops import attention
 from hstu_ops._page_table import PageTable
+from hstu_ops._schedule import Schedule, fields_of_schedule
+from hstu_ops._schedule import _build_schedule as _build_schedule  # pickled fx graphs name it by this module
 
 
 class Kernel(enum.Enum):
@@ -42,22 +43,10 @@ class RelativeBias(NamedTuple):
     query_times: Tensor | None = None
 
 
-class Schedule(NamedTuple):
-    """The kernels' tile table for one batch, and what it was built from. Made by `build_schedule`."""
-
-    table: Tensor
-    seq_offsets: Tensor
-    rows: int
-    num_targets: Tensor | None
-    contextual_seq_len: int | Tensor
-    version: int | None  # in-place changes to the three above so far; None where PyTorch does not count them
-
-
-# generative-recommenders' other kernels compute the same function, so they mean whichever is fastest here.
-_KERNEL_NAMES = {name: name for name in KERNELS} | dict.fromkeys(("cuda", "tlx", "triton_cc"), "auto")
-
-_RARE_FIELDS = Arguments._fields[Arguments._fields.index("causal") : Arguments._fields.index("position_bias")]
-_RARE_DEFAULTS = tuple(Arguments._field_defaults[name] for name in _RARE_FIELDS)
+# Other projects' kernels compute the same function, so they mean whichever is fastest here.
+_KERNEL_NAMES = {name: name for name in KERNELS} | dict.fromkeys(
+    ("cuda", "tlx", "triton_cc", "triton_inference", "cutedsl", "cutlass"), "auto"
+)
 
 
 def kernel_name(kernel: str | enum.Enum) -> str:
@@ -70,204 +59,68 @@ def kernel_name(kernel: str | enum.Enum) -> str:
     return _KERNEL_NAMES[name.lower()]
 
 
-def _split_context(contextual_seq_len: Any) -> tuple[int, Tensor | None]:
-    if isinstance(contextual_seq_len, Tensor):
-        return 0, contextual_seq_len
-    return _checks.as_length("contextual_seq_len", contextual_seq_len), None
-
-
-def _version(*sources: object) -> int | None:
-    if torch.compiler.is_dynamo_compiling():
-        return None
-    version = 0
-    for source in sources:
-        if isinstance(source, Tensor) and not source.is_inference():
-            version += source._version
-    return version
-
-
-def _is_same(built_from: Any, given: Any) -> bool:
-    if not isinstance(built_from, Tensor) or not isinstance(given, Tensor):
-        return not isinstance(built_from, Tensor) and not isinstance(given, Tensor) and built_from == given
-    # Checkpointing hands a function detached aliases of its inputs.
-    return built_from is given or (
-        not torch.compiler.is_compiling()
-        and built_from.dtype == given.dtype
-        and built_from.device == given.device
-        and built_from.is_set_to(given)
-    )
-
-
-def schedule_table(
-    schedule: Schedule, seq_offsets: Tensor, rows: int, num_targets: Tensor | None, contextual_seq_len: int | Tensor
-) -> Tensor | None:
-    """The table to hand to the ops, once it is known to be this batch's. None has them build their own."""
-    if not isinstance(schedule, Schedule):
-        raise TypeError(f"schedule must come from build_schedule, got {type(schedule).__name__}")
-    if schedule.rows != rows:
-        raise ValueError(f"schedule must be built for q's {rows} rows, got one for {schedule.rows}")
-    for name, built_from, given in (
-        ("seq_offsets", schedule.seq_offsets, seq_offsets),
-        ("num_targets", schedule.num_targets, num_targets),
-        ("contextual_seq_len", schedule.contextual_seq_len, contextual_seq_len),
-    ):
-        if built_from is not given and not _is_same(built_from, given):
-            raise ValueError(f"schedule must be built from this call's {name}, got one built from another")
-    if schedule.version is not None:
-        version = _version(schedule.seq_offsets, schedule.num_targets, schedule.contextual_seq_len)
-        if version is None:
-            # Built outside this compiled region, which cannot see whether it has gone stale.
-            return None
-        if version != schedule.version:
-            raise ValueError(
-                "schedule is stale: seq_offsets, num_targets or contextual_seq_len was changed in place after "
-                "build_schedule; build it again"
-            )
-    return schedule.table
-
-
-@torch.fx.wrap
-def _build_schedule(
-    seq_offsets: Tensor, rows: int, num_targets: Tensor | None, contextual_seq_len: int | Tensor
-) -> Schedule:
-    _checks.check_are_tensors({"seq_offsets": seq_offsets})
-    _checks.check_are_tensors({"num_targets": num_targets}, optional=True)
-    rows = _checks.as_integer("rows", rows)
-    table = torch.ops.hstu_ops.build_schedule.default(
-        seq_offsets, rows, num_targets, *_split_context(contextual_seq_len)
-    )
-    version = _version(seq_offsets, num_targets, contextual_seq_len)
-    return Schedule(table, seq_offsets, rows, num_targets, contextual_seq_len, version)
-
-
-def build_schedule(
-    seq_offsets: Tensor, rows: int, num_targets: Tensor | None = None, contextual_seq_len: int | Tensor = 0
-) -> Schedule:
-    """Build the kernels' tile table once, for all the layers that attend over one batch.
-
-    Pass the result to `hstu_mha` as `schedule`, with these same tensors and a q of `rows` rows.
-    """
-    return _build_schedule(seq_offsets, rows, num_targets, contextual_seq_len)
-
-
-def _score_arguments(
-    q: Tensor, relative_bias: RelativeBias | None, attn_bias: Tensor | None, attn_mask: Tensor | None, dropout_pr: float
-) -> tuple[Any, ...]:
-    if relative_bias is None:
-        relative_bias = RelativeBias()
-    elif not isinstance(relative_bias, RelativeBias):
+def _tables_and_times(relative_bias: RelativeBias) -> dict[str, Any]:
+    if not isinstance(relative_bias, RelativeBias):
         raise TypeError(f"relative_bias must be a RelativeBias or None, got {type(relative_bias).__name__}")
-    position, time, key_times, query_times = relative_bias
-    _checks.check_are_tensors(
-        {
-            "attn_bias": attn_bias,
-            "attn_mask": attn_mask,
-            "relative_bias.position": position,
-            "relative_bias.time": time,
-            "relative_bias.key_times": key_times,
-            "relative_bias.query_times": query_times,
-        },
-        optional=True,
-    )
-    # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
-    seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device) if dropout_pr > 0 else None
-    return position, time, key_times, query_times, attn_bias, attn_mask, dropout_pr, seed
+    return {
+        "position_bias": relative_bias.position,
+        "time_bias": relative_bias.time,
+        "key_times": relative_bias.key_times,
+        "query_times": relative_bias.query_times,
+    }
 
 
-def _page_arguments(page_table: PageTable) -> tuple[Tensor, Tensor]:
+def _pages(page_table: PageTable) -> dict[str, Any]:
     if not isinstance(page_table, PageTable):
         raise TypeError(f"page_table must be a PageTable or None, got {type(page_table).__name__}")
-    page_ids, page_offsets, _ = page_table
-    _checks.check_are_tensors({"page_table.page_ids": page_ids, "page_table.page_offsets": page_offsets})
-    return page_ids, page_offsets
+    pages = {"page_ids": page_table.page_ids, "page_offsets": page_table.page_offsets}
+    if not type(page_table.page_ids) is type(page_table.page_offsets) is Tensor:
+        _checks.check_are_tensors({f"page_table.{name}": value for name, value in pages.items()})
+    return pages
 
 
-def op_arguments(
-    max_seq_len: int,
-    alpha: float,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seq_offsets: Tensor,
-    causal: bool = True,
-    dropout_pr: float = 0.0,
-    training: bool = True,
-    num_targets: Tensor | None = None,
-    attn_scale: Tensor | None = None,
-    max_attn_len: int = 0,
-    contextual_seq_len: int | Tensor = 0,
-    min_full_attn_seq_len: int = 0,
-    kernel: str | enum.Enum = "auto",
-    enable_tma: bool | None = None,
-    deterministic: bool | None = None,
-    validate: bool = False,
-    relative_bias: RelativeBias | None = None,
-    attn_bias: Tensor | None = None,
-    attn_mask: Tensor | None = None,
-    global_prefix_len: int = 0,
-    target_group_size: int = 1,
-    schedule: Schedule | None = None,
-    is_delta: bool = False,
-    delta_offsets: Tensor | None = None,
-    page_table: PageTable | None = None,
-) -> tuple[Any, ...]:
-    """The leading fields of `Arguments`, for the arguments of `hstu_mha`. Draws the dropout seed.
+def as_fields(arguments: dict[str, Any], rows_like: Tensor) -> dict[str, Any]:
+    """Turn `hstu_mha`'s arguments into fields of `Call`, in place. Those of the same name and meaning just stay.
 
-    This runs on every call, so each conversion hides behind a test that the usual value passes quickly.
+    `rows_like` has the queries' rows and device. This draws the dropout's seed.
     """
-    if not type(q) is type(k) is type(v) is type(seq_offsets) is Tensor:
-        _checks.check_are_tensors({"delta_q" if is_delta else "q": q, "k": k, "v": v, "seq_offsets": seq_offsets})
-    if (num_targets is not None and type(num_targets) is not Tensor) or not attn_scale is delta_offsets is None:
-        _checks.check_are_tensors(
-            {"num_targets": num_targets, "attn_scale": attn_scale, "delta_offsets": delta_offsets}, optional=True
-        )
-    if type(max_seq_len) is not int:
-        max_seq_len = _checks.as_integer("max_seq_len", max_seq_len)
-    if type(alpha) is not float:
-        alpha = _checks.as_real("alpha", alpha)
+    kernel = arguments.pop("kernel")
+    arguments["backend"] = "auto" if type(kernel) is str and kernel == "auto" else kernel_name(kernel)
+    if (schedule := arguments.pop("schedule", None)) is not None:
+        arguments.update(fields_of_schedule(schedule, arguments, rows_like.shape[0]))
+    if isinstance(arguments.get("contextual_seq_len"), Tensor):
+        arguments["context_lens"] = arguments.pop("contextual_seq_len")
+    if (relative_bias := arguments.pop("relative_bias", None)) is not None:
+        arguments.update(_tables_and_times(relative_bias))
+    if (page_table := arguments.pop("page_table", None)) is not None:
+        arguments.update(_pages(page_table))
+    dropout_pr, training = arguments.pop("dropout_pr", 0.0), arguments.pop("training", True)
     if type(dropout_pr) is not float or dropout_pr != 0:
         dropout_pr = _checks.as_real("dropout_pr", dropout_pr)
         _checks.check_dropout(dropout_pr)
-        dropout_pr = dropout_pr if training else 0.0
-    table = None
-    if schedule is not None:
-        table = schedule_table(schedule, seq_offsets, q.shape[0], num_targets, contextual_seq_len)
-    context_lens = None
-    if type(contextual_seq_len) is not int or contextual_seq_len > MAX_ROWS:
-        contextual_seq_len, context_lens = _split_context(contextual_seq_len)
-    if type(max_attn_len) is not int or max_attn_len > MAX_ROWS:
-        max_attn_len = _checks.as_length("max_attn_len", max_attn_len)
-    if type(min_full_attn_seq_len) is not int or min_full_attn_seq_len > MAX_ROWS:
-        min_full_attn_seq_len = _checks.as_length("min_full_attn_seq_len", min_full_attn_seq_len)
-    if type(global_prefix_len) is not int or global_prefix_len > MAX_ROWS:
-        global_prefix_len = _checks.as_length("global_prefix_len", global_prefix_len)
-    if type(target_group_size) is not int or target_group_size > MAX_ROWS:
-        target_group_size = _checks.as_length("target_group_size", target_group_size)
-    if type(kernel) is not str or kernel not in KERNELS:
-        kernel = kernel_name(kernel)
-    if not type(causal) is type(validate) is bool:
-        causal, validate = _checks.as_flag("causal", causal), _checks.as_flag("validate", validate)
-    if not enable_tma is deterministic is None:
-        enable_tma = _checks.as_flag("enable_tma", enable_tma, optional=True)
-        deterministic = _checks.as_flag("deterministic", deterministic, optional=True)
-
-    common = (max_seq_len, alpha, q, k, v, seq_offsets, num_targets, table, max_attn_len, contextual_seq_len, kernel)
-    rare = (
-        causal, enable_tma, deterministic, validate, is_delta, delta_offsets, attn_scale, min_full_attn_seq_len,
-        global_prefix_len, target_group_size, context_lens,
-    )  # fmt: skip
-    if not (relative_bias is attn_bias is attn_mask is page_table is None and dropout_pr == 0):
-        score = _score_arguments(q, relative_bias, attn_bias, attn_mask, dropout_pr)
-        return common + rare + score + (() if page_table is None else _page_arguments(page_table))
-    # The dispatcher fills in defaults faster than it converts arguments.
-    if delta_offsets is attn_scale is context_lens is None and rare == _RARE_DEFAULTS:
-        return common
-    return common + rare
+        if training and dropout_pr > 0:
+            # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
+            seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=rows_like.device)
+            arguments.update(dropout_pr=dropout_pr, dropout_seed=seed)
+    return arguments
 
 
 @torch.fx.wrap
+def _attend(**arguments: Any) -> Tensor:
+    q = arguments["q"]
+    if type(q) is not Tensor or q.is_nested:
+        _checks.check_are_tensors({"delta_q" if arguments.get("is_delta") else "q": q})
+    return torch.ops.hstu_ops.mha.default(*attention.SCHEMA.encode(as_fields(arguments, q)))
+
+
 def _attention(*arguments: Any) -> Tensor:
-    return torch.ops.hstu_ops.mha.default(*op_arguments(*arguments))
+    """What fx graphs pickled by release 0.1.0 call."""
+    names = (
+        "max_seq_len alpha q k v seq_offsets causal dropout_pr training num_targets attn_scale max_attn_len "
+        "contextual_seq_len min_full_attn_seq_len kernel enable_tma deterministic validate relative_bias attn_bias "
+        "attn_mask global_prefix_len target_group_size schedule is_delta delta_offsets page_table"
+    )
+    return _attend(**dict(zip(names.split(), arguments, strict=False)))
 
 
 def hstu_mha(
@@ -332,11 +185,32 @@ def hstu_mha(
     Returns:
         `[rows, heads, v_dim]`, contiguous, with zeros in padding rows.
     """
-    return _attention(
-        max_seq_len, alpha, q, k, v, seq_offsets, causal, dropout_pr, training, num_targets, attn_scale, max_attn_len,
-        contextual_seq_len, min_full_attn_seq_len, kernel, enable_tma, deterministic, validate, relative_bias,
-        attn_bias, attn_mask, global_prefix_len, target_group_size, schedule,
-    )  # fmt: skip
+    return _attend(
+        max_seq_len=max_seq_len,
+        alpha=alpha,
+        q=q,
+        k=k,
+        v=v,
+        seq_offsets=seq_offsets,
+        causal=causal,
+        dropout_pr=dropout_pr,
+        training=training,
+        num_targets=num_targets,
+        attn_scale=attn_scale,
+        max_attn_len=max_attn_len,
+        contextual_seq_len=contextual_seq_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        kernel=kernel,
+        enable_tma=enable_tma,
+        deterministic=deterministic,
+        validate=validate,
+        relative_bias=relative_bias,
+        attn_bias=attn_bias,
+        attn_mask=attn_mask,
+        global_prefix_len=global_prefix_len,
+        target_group_size=target_group_size,
+        schedule=schedule,
+    )
 
 
 def delta_hstu_mha(
@@ -374,8 +248,29 @@ def delta_hstu_mha(
     With `page_table`, k and v are `[pages, page_size, kv_heads, dim]` and are read in place, and `seq_offsets` gives
     the lengths, as from `page_table.seq_offsets(page_size)`. Such a call has no backward.
     """
-    return _attention(
-        max_seq_len, alpha, delta_q, k, v, seq_offsets, causal, 0.0, False, num_targets, attn_scale, max_attn_len,
-        contextual_seq_len, min_full_attn_seq_len, kernel, enable_tma, deterministic, validate, relative_bias,
-        attn_bias, attn_mask, global_prefix_len, target_group_size, None, True, delta_offsets, page_table,
-    )  # fmt: skip
+    return _attend(
+        max_seq_len=max_seq_len,
+        alpha=alpha,
+        q=delta_q,
+        k=k,
+        v=v,
+        seq_offsets=seq_offsets,
+        is_delta=True,
+        delta_offsets=delta_offsets,
+        causal=causal,
+        num_targets=num_targets,
+        attn_scale=attn_scale,
+        max_attn_len=max_attn_len,
+        contextual_seq_len=contextual_seq_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        kernel=kernel,
+        enable_tma=enable_tma,
+        deterministic=deterministic,
+        validate=validate,
+        relative_bias=relative_bias,
+        attn_bias=attn_bias,
+        attn_mask=attn_mask,
+        global_prefix_len=global_prefix_len,
+        target_group_size=target_group_size,
+        page_table=page_table,
+    )

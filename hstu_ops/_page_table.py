@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from hstu_ops import _checks
+from hstu_ops._private_apis.pytorch import register_for_export
 
 
 class PageTable(NamedTuple):
@@ -36,6 +36,5 @@ class PageTable(NamedTuple):
         return torch.nn.functional.pad(ends, (1, 0))
 
 
-# torch.export saves and loads only those named tuples that it has been told of.
-_pytree._register_namedtuple(PageTable, serialized_type_name="hstu_ops.PageTable")
+register_for_export(PageTable, "hstu_ops.PageTable")
 torch.serialization.add_safe_globals([PageTable])

@@ -107,6 +107,7 @@ def reference_hstu_mha(
     attn_mask: Tensor | None = None,
     global_prefix_len: int = 0,
     target_group_size: int = 1,
+    schedule: object = None,
 ) -> Tensor:
     """What `hstu_mha` computes, one sequence at a time, in the inputs' dtype and differentiably.
 
@@ -137,11 +138,10 @@ def reference_hstu_mha(
             visible = visible & _block_of(attn_mask, sequence, length)
 
         scores = alpha * torch.einsum("ihd,jhd->hij", q[start:end], k[start:end])
-        if relative_bias is not None:
-            for term in reference_relative_bias(relative_bias, start, end):
-                scores = scores + term.to(scores.dtype)
+        biases = [] if relative_bias is None else reference_relative_bias(relative_bias, start, end)
         if attn_bias is not None:
-            bias = _block_of(attn_bias, sequence, length)
+            biases.append(_block_of(attn_bias, sequence, length))
+        for bias in biases:
             visible = visible & ~(bias <= torch.finfo(bias.dtype).min)
             scores = scores + bias.to(scores.dtype)
 

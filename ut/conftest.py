@@ -86,6 +86,16 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 @pytest.fixture
+def fresh_plans():
+    """For a test that patches what a planner reads."""
+    from hstu_ops._kernels.signature import forget_plans
+
+    forget_plans()
+    yield
+    forget_plans()
+
+
+@pytest.fixture
 def release_gpu_memory():
     """Hands a large test's memory back, since other workers share the GPU."""
     yield

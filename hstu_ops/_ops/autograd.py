@@ -1,54 +1,21 @@
-"""Autograd and autocast for `mha`."""
+"""Makes an op differentiable, in a fraction of the host time that `torch.library.register_autograd` takes."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
-from .arguments import BIASES, INDEX, PAGES_START, Arguments
-from .implementations import library, run_forward
+from hstu_ops._private_apis import pytorch as internals
 
-_mha = torch.ops.hstu_ops.mha.default
+from .schema import Schema, library
 
+# Takes the op's arguments, its results after the first, the first one's gradient, and the names of the arguments that
+# need one. Returns at least their gradients.
+Differentiate = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Sequence[str]], dict[str, Tensor]]
 
-def _plain_keysets(*keys: str) -> frozenset[int]:
-    """The dispatch keys of ordinary CPU or CUDA tensors under no mode, as bits. `keys` are prefixes."""
-    return frozenset(
-        functools.reduce(
-            DispatchKeySet.__or__, (DispatchKeySet(getattr(DispatchKey, key + device)) for key in keys)
-        ).raw_repr()
-        for device in ("CPU", "CUDA")
-    )
-
-
-# Each trip through the dispatcher costs microseconds. With these keys it could only lead to the next kernel here.
-_PLAIN_AUTOGRAD = _plain_keysets("", "Autograd")
-_PLAIN_AUTOCAST = _plain_keysets("", "Autograd", "Autocast")
-_AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "MPS")
-
-
-def _below_autograd(keyset: DispatchKeySet | None, args: tuple[Any, ...]) -> Tensor:
-    if keyset is None:
-        return run_forward(*args)
-    with torch._C._AutoDispatchBelowAutograd():
-        return _mha.redispatch(keyset & torch._C._after_autograd_keyset, *args)
-
-
-def _attn_scale_grad(a: Arguments, dout: Tensor) -> Tensor:
-    assert a.attn_scale is not None
-    # Keeping the divisor keeps a 16-bit output in range.
-    unscaled = torch.ops.hstu_ops.mha(*a._replace(attn_scale=None, validate=False))
-    dtype = torch.promote_types(dout.dtype, torch.float32)
-    grad = (unscaled.to(dtype) * dout).sum((1, 2)) * a.max_seq_len
-    offsets = a.delta_offsets if a.is_delta or a.delta_offsets is not None else a.seq_offsets
-    if offsets is not None:
-        row = torch.arange(a.q.shape[0], device=dout.device)
-        grad = torch.where((row >= offsets[0]) & (row < offsets[-1]), grad, 0)
-    return (grad if a.attn_scale.ndim else grad.sum()).to(a.attn_scale.dtype)
+_PLAIN = internals.plain_keysets("", "Autograd")
 
 
 class _NoDoubleBackward(torch.autograd.Function):
@@ -63,88 +30,71 @@ class _NoDoubleBackward(torch.autograd.Function):
         raise RuntimeError("hstu_ops does not support double backward: its gradients cannot be differentiated")
 
 
-_TENSOR_INDICES = [
-    index for index, argument in enumerate(_mha._schema.arguments) if "Tensor" in argument.type.annotation_str
-]
-# By the number of arguments given: where the tensors are.
-_TENSORS_AMONG = [[index for index in _TENSOR_INDICES if index < count] for count in range(len(INDEX) + 1)]
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, keyset: DispatchKeySet | None, *args: Any) -> Tensor:
-        tensors, others = [], list(args)
-        for index in _TENSORS_AMONG[len(args)]:
-            tensors.append(others[index])
-            others[index] = None
-        ctx.save_for_backward(*tensors)
-        ctx.others = others
-        return _below_autograd(keyset, args)
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        args, tensors = list(ctx.others), ctx.saved_tensors
-        for index, tensor in zip(_TENSORS_AMONG[len(args)], tensors, strict=True):
-            args[index] = tensor
-        wanted = [name for name, needed in zip(Arguments._fields, ctx.needs_input_grad[1:], strict=False) if needed]
-        with torch.no_grad(), torch._C._DisableAutocast():
-            results = torch.ops.hstu_ops.mha_backward.default(dout, [name in wanted for name in BIASES], *args)
-            by_name = dict(zip(("q", "k", "v", *BIASES), results, strict=True))
-            if "attn_scale" in wanted:
-                by_name["attn_scale"] = _attn_scale_grad(Arguments(*args), dout)
-        grads: list[Tensor | None] = [None] * len(args)
-        for name in wanted:
-            grad = by_name[name]
-            grads[INDEX[name]] = _NoDoubleBackward.apply(grad, dout, *tensors) if torch.is_grad_enabled() else grad
-        return None, *grads
-
-
-# Function.apply without its Python wrapper, which only serves functorch transforms.
-_apply_plain = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
-
-
-def refuse_tangents(args: Sequence[Any]) -> None:
+def _refuse_tangents(args: Sequence[Any]) -> None:
     """PyTorch would drop them without a word."""
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in args if isinstance(x, Tensor)
-    ):
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in args if isinstance(x, Tensor)):
         raise NotImplementedError("hstu_ops does not support forward-mode differentiation")
 
 
-def _plain_autograd(args: Sequence[Any]) -> Tensor:
-    refuse_tangents(args)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-        return _apply_plain(None, *args)
-    return run_forward(*args)
+def make_differentiable(
+    op: Any, schema: Schema, run: Callable[..., Any], differentiate: Differentiate, node_name: str
+) -> Callable[[Any, Sequence[Any]], Any]:
+    """`run` is the op's implementation. Only its first result has a gradient.
+
+    Returns the autograd kernel, which takes the dispatch keys, or None for plain tensors, and the arguments.
+    """
+    tensor_indices = [index for index, field in enumerate(schema.fields) if field.type is Tensor]
+
+    def below_autograd(keyset: Any, args: Sequence[Any]) -> Any:
+        return run(*args) if keyset is None else internals.below_autograd(op, keyset, args)
+
+    def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
+        results, others, count = below_autograd(keyset, args), list(args), len(args)
+        ctx.indices = indices = [index for index in tensor_indices if index < count and args[index] is not None]
+        tensors = [args[index] for index in indices]
+        for index in indices:
+            others[index] = None
+        ctx.others = others
+        if type(results) is tuple:
+            ctx.mark_non_differentiable(*results[1:])
+            ctx.set_materialize_grads(False)
+            tensors += results[1:]
+        ctx.save_for_backward(*tensors)
+        return results
+
+    def backward(ctx: Any, dout: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+        args, tensors, needed = list(ctx.others), ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if dout is None:
+            return None, *[None] * len(args)
+        for index, tensor in zip(ctx.indices, tensors, strict=False):
+            args[index] = tensor
+        wanted = {schema.names[index]: index for index in ctx.indices if needed[index]}
+        makes_graph = torch.is_grad_enabled()
+        with torch.set_grad_enabled(False), internals.without_autocast():
+            by_name = differentiate(args, tensors[len(ctx.indices) :], dout, list(wanted))
+        grads: list[Tensor | None] = [None] * len(args)
+        for name, index in wanted.items():
+            grads[index] = _NoDoubleBackward.apply(by_name[name], dout, *tensors) if makes_graph else by_name[name]
+        return None, *grads
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(node_name, (torch.autograd.Function,), methods)
+    apply_plain = internals.apply_without_functorch(function)
+
+    def with_autograd(keyset: Any, args: Sequence[Any]) -> Any:
+        if internals.in_forward_mode():
+            _refuse_tangents(args)
+        if torch.is_grad_enabled() and internals.any_requires_grad(*args):
+            return apply_plain(None, *args) if keyset is None else function.apply(keyset, *args)
+        return below_autograd(keyset, args)
+
+    def kernel(keyset: Any, *args: Any) -> Any:
+        return with_autograd(None if keyset.raw_repr() in _PLAIN else keyset, args)
+
+    library.impl(op, kernel, "Autograd", with_keyset=True)
+    return with_autograd
 
 
-def _autograd(keyset: DispatchKeySet, *args: Any) -> Tensor:
-    if keyset.raw_repr() in _PLAIN_AUTOGRAD:
-        return _plain_autograd(args)
-    refuse_tangents(args)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-        return _Attention.apply(keyset, *args)
-    return _below_autograd(keyset, args)
-
-
-def _autocast(device_type: str, keyset: DispatchKeySet, *given: Any) -> Tensor:
-    """Casts q, k and v. Scales and biases keep their precision, as every backend applies them in fp32."""
-    # Casting a paged cache would copy all of it, so there the queries take its dtype.
-    is_paged = len(given) > PAGES_START
-    dtype = given[INDEX["k"]].dtype if is_paged else torch.get_autocast_dtype(device_type)
-    args = list(given)
-    for index in range(INDEX["q"], INDEX["q" if is_paged else "v"] + 1):
-        tensor = args[index]
-        if tensor.dtype is not dtype and tensor.dtype is not torch.float64 and tensor.is_floating_point():
-            args[index] = tensor.to(dtype)
-    if keyset.raw_repr() in _PLAIN_AUTOCAST:
-        return _plain_autograd(args)
-    with torch._C._DisableAutocast():
-        return _mha(*args)
-
-
-library.impl("mha", _autograd, "Autograd", with_keyset=True)
-for _device in _AUTOCAST_DEVICES:
-    library.impl("mha", functools.partial(_autocast, _device.lower()), f"Autocast{_device}", with_keyset=True)
-for _name in ("mha_backward", "mha_backward_into", "build_schedule"):
-    library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+def pass_autograd_by(*ops: Any) -> None:
+    for op in ops:
+        library.impl(op, torch.library.fallthrough_kernel, "Autograd")

@@ -4,19 +4,30 @@ Both passes are opaque to torch.compile, which would otherwise merge the recompu
 keep it. So a compiled layer runs the same kernels, and holds the same memory, as an eager one.
 """
 
+import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hstu_ops import _ops
+from hstu_ops._call import FIELDS, Call, fields_of
+from hstu_ops._kernels import dispatch
 from hstu_ops._kernels.rowwise.operands import Gate, Weights, u_width
+from hstu_ops._private_apis.pytorch import without_autocast
 
+from .attention import backward_into
+from .autograd import make_differentiable, pass_autograd_by
 from .layer_body import layer_body, project_u, project_vqk, split_qkv
+from .schema import Schema, define
 
 
-class Options(NamedTuple):
+class _Input(NamedTuple):
+    x: Tensor
+
+
+class _Settings(NamedTuple):
     heads: int
     norm_groups: int
     dropout_ratio: float
@@ -24,48 +35,44 @@ class Options(NamedTuple):
     recompute: bool
 
 
-# The attention's arguments follow the layer's own, less q, k and v, which the op makes.
-_QKV = slice(_ops.Arguments._fields.index("q"), _ops.Arguments._fields.index("v") + 1)
-_ATTENTION_NAMES = _ops.Arguments._fields[: _QKV.start] + _ops.Arguments._fields[_QKV.stop :]
-_NAMES = ("x", *Weights._fields, *Options._fields, *_ATTENTION_NAMES)
-_TABLES = ("position_bias", "time_bias")
-_SCHEMA = (
-    f"Tensor x, {', '.join(f'Tensor {name}' for name in Weights._fields)}, "
-    "SymInt heads, SymInt norm_groups, float dropout_ratio, Tensor? output_dropout_seed, bool recompute, "
-    + _ops.SCHEMA.replace("Tensor q, Tensor k, Tensor v, ", "")
+SCHEMA = Schema(
+    [*fields_of(_Input), *fields_of(Weights), *fields_of(_Settings), *(each for each in FIELDS if each.about.in_layer)]
 )
+_TABLES = ("position_bias", "time_bias")
 
 
-def run_layer(x: Tensor, weights: Weights, options: Options, attention: Sequence[Any]) -> Tensor:
-    """Run the op. `attention` comes from `op_arguments`, and its q, k and v are ignored."""
-    rest = *attention[: _QKV.start], *attention[_QKV.stop :]
-    _ops.refuse_tangents((x, *weights, *rest))
-    return torch.ops.hstu_ops.layer.default(x, *weights, *options, *rest)[0]
+class LayerCall:
+    """The op's arguments, by the part of the layer that takes them."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        values = SCHEMA.decode(args)
+        self.x: Tensor = values.pop("x")
+        self.weights = Weights(*map(values.pop, Weights._fields))
+        self.heads, self.recompute = values.pop("heads"), values.pop("recompute")
+        self.gate = Gate(values.pop("norm_groups"), values.pop("dropout_ratio"), values.pop("output_dropout_seed"))
+        self.attention = values
+
+    def attention_of(self, q: Tensor, k: Tensor, v: Tensor) -> Call:
+        return Call(q=q, k=k, v=v, **self.attention)
 
 
-def _parse(args: Sequence[Any]) -> tuple[Tensor, Weights, Options, Sequence[Any]]:
-    options_start = 1 + len(Weights._fields)
-    attention_start = options_start + len(Options._fields)
-    weights = Weights(*(weight.contiguous() for weight in args[1:options_start]))
-    return args[0], weights, Options(*args[options_start:attention_start]), args[attention_start:]
-
-
-def _with_qkv(attention: Sequence[Any], vqk: Tensor, weights: Weights, heads: int) -> tuple[Any, ...]:
-    return *attention[: _QKV.start], *split_qkv(vqk, weights, heads), *attention[_QKV.start :]
+@functools.cache
+def triton_rowwise() -> Any:
+    """The row steps on the kernels, which are imported only once a call needs them."""
+    return importlib.import_module("hstu_ops._kernels.rowwise.plan")
 
 
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     """The result, then what the backward needs: the attention's output, and u and vqk unless they are recomputed."""
-    from hstu_ops._kernels.rowwise import launch as rowwise
+    call = LayerCall(args)
 
-    x, weights, options, attention = _parse(args)
-    gate = Gate(options.norm_groups, options.dropout_ratio, options.output_dropout_seed)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return dispatch.forward(call.attention_of(q, k, v))
 
-    def attend(*qkv: Tensor) -> Tensor:
-        return torch.ops.hstu_ops.mha.default(*attention[: _QKV.start], *qkv, *attention[_QKV.start :])
-
-    with torch._C._DisableAutocast():
-        y, attended, u, vqk = layer_body(rowwise, x, weights, options.heads, gate, attend, not options.recompute)
+    with without_autocast():
+        y, attended, u, vqk = layer_body(
+            triton_rowwise(), call.x, call.weights, call.heads, call.gate, attend, keep=not call.recompute
+        )
     return y.contiguous(), attended, *(attended.new_empty(0) if each is None else each for each in (u, vqk))
 
 
@@ -76,39 +83,38 @@ def _backward(
 
     Each buffer is made as late and freed as early as it can be: this is where a training step's memory peaks.
     """
-    from hstu_ops._kernels.rowwise import launch as rowwise
-
-    x, weights, options, attention = _parse(args)
-    gate = Gate(options.norm_groups, options.dropout_ratio, options.output_dropout_seed)
+    call, rowwise = LayerCall(args), triton_rowwise()
+    x, weights = call.x, call.weights
     width, uvqk_width = u_width(weights), weights.uvqk_weight.shape[1]
-    with torch._C._DisableAutocast():
+    with without_autocast():
         normed = rowwise.normalize(x, weights)
-        u = project_u(normed, weights) if options.recompute else u
+        u = project_u(normed, weights) if call.recompute else u
         dy = dy.contiguous()
         doutput = dy.to(u.dtype)
-        duvqk, gated = u.new_empty(u.shape[0], uvqk_width), doutput @ weights.output_weight.T
-        dattended, doutput_norm = rowwise.gate_backward(gated, duvqk[:, :width], u, attended, weights, gate)
-        doutput_weight = gated.T @ doutput
+        duvqk, gated = u.new_empty(u.shape[0], uvqk_width), torch.mm(doutput, weights.output_weight.T)
+        dattended, doutput_norm = rowwise.gate_backward(gated, duvqk, u, attended, weights, call.gate)
+        doutput_weight = torch.mm(gated.T, doutput)
         del u, gated, doutput
 
-        vqk = project_vqk(normed, weights) if options.recompute else vqk
-        dposition, dtime, _ = torch.ops.hstu_ops.mha_backward_into.default(
+        vqk = project_vqk(normed, weights) if call.recompute else vqk
+        dposition, dtime, _ = backward_into(
             duvqk,
             [2 * width, width + uvqk_width // 2, width],  # the first columns of dq, dk and dv
-            dattended.unflatten(1, (options.heads, -1)),
+            dattended.view(dattended.shape[0], call.heads, width // call.heads),
             [*table_grads, False],
-            *_with_qkv(attention, vqk, weights, options.heads),
+            call.attention_of(*split_qkv(vqk, weights, call.heads)),
         )
         del vqk, dattended
 
-        dx, dinput_norm = rowwise.normalize_backward(duvqk @ weights.uvqk_weight.T, dy, x, weights)
-        return dx, dinput_norm, normed.T @ duvqk, duvqk.sum(0), doutput_norm, doutput_weight, dposition, dtime
+        dx, dinput_norm = rowwise.normalize_backward(torch.mm(duvqk, weights.uvqk_weight.T), dy, x, weights)
+        return dx, dinput_norm, torch.mm(normed.T, duvqk), duvqk.sum(0), doutput_norm, doutput_weight, dposition, dtime
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x, weights, options, _ = _parse(args)
+    call = LayerCall(args)
+    x, weights = call.x, call.weights
     rows, width, new = x.shape[0], u_width(weights), weights.uvqk_weight.new_empty
-    if options.recompute:
+    if call.recompute:
         return x.new_empty(x.shape), new(rows, width), new(0), new(0)
     return x.new_empty(x.shape), new(rows, width), new(rows, width), new(rows, weights.uvqk_weight.shape[1] - width)
 
@@ -116,9 +122,10 @@ def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def _fake_backward(
     dy: Tensor, attended: Tensor, u: Tensor, vqk: Tensor, table_grads: Sequence[bool], *args: Any
 ) -> tuple[Tensor, ...]:
-    x, weights, _, _ = _parse(args)
+    call = LayerCall(args)
+    x, weights = call.x, call.weights
     tables = [
-        args[_NAMES.index(name)] if wanted else attended.new_empty(0)
+        call.attention[name] if wanted else attended.new_empty(0)
         for name, wanted in zip(_TABLES, table_grads, strict=True)
     ]
     input_norm, output_norm = (x.new_empty(2, width, dtype=torch.float32) for width in (x.shape[1], u_width(weights)))
@@ -126,46 +133,33 @@ def _fake_backward(
     return tuple(like.new_empty(like.shape) for like in likes)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    values = *output[1:], *inputs
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
-    ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+layer = define(f"layer({SCHEMA.text}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward)
+layer_backward = define(
+    f"layer_backward(Tensor dy, Tensor attended, Tensor u, Tensor vqk, bool[2] table_grads, {SCHEMA.text})"
+    f" -> ({', '.join(['Tensor'] * 8)})",
+    _backward,
+    _fake_backward,
+)
 
 
-def _differentiate(ctx: Any, dy: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled():
-        raise RuntimeError("an HSTU layer does not support create_graph=True: its gradients cannot be differentiated")
-    if dy is None:
-        return (None,) * len(ctx.needs_input_grad)
-    pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    attended, u, vqk, *args = (other if tensor is None else tensor for tensor, other in pairs)
-    # The dispatcher drops trailing defaults, so there may be fewer inputs than names.
-    wanted = [name if needed else None for name, needed in zip(_NAMES, ctx.needs_input_grad, strict=False)]
-    dx, dinput_norm, duvqk_weight, duvqk_bias, doutput_norm, *rest = torch.ops.hstu_ops.layer_backward.default(
-        dy, attended, u, vqk, [name in wanted for name in _TABLES], *args
-    )
-    grads = dx, *dinput_norm.unbind(), duvqk_weight, duvqk_bias, *doutput_norm.unbind(), *rest
-    by_name = dict(zip(("x", *Weights._fields, *_TABLES), grads, strict=True))
-    return tuple(None if name is None else by_name[name] for name in wanted)
+def _differentiate(
+    args: Sequence[Any], saved: Sequence[Tensor], dy: Tensor, wanted: Sequence[str]
+) -> dict[str, Tensor]:
+    results = layer_backward(dy, *saved, [name in wanted for name in _TABLES], *args)
+    names = "x", "input_norm", "uvqk_weight", "uvqk_bias", "output_norm", "output_weight", *_TABLES
+    grads = dict(zip(names, results, strict=True))
+    grads["input_norm_weight"], grads["input_norm_bias"] = grads.pop("input_norm").unbind()
+    grads["output_norm_weight"], grads["output_norm_bias"] = grads.pop("output_norm").unbind()
+    return grads
 
 
-_library = torch.library.Library("hstu_ops", "FRAGMENT")
-for _name, _inputs, _results, _implementation, _fake in (
-    ("layer", "", 4, _forward, _fake_forward),
-    (
-        "layer_backward",
-        "Tensor dy, Tensor attended, Tensor u, Tensor vqk, bool[2] table_grads, ",
-        8,
-        _backward,
-        _fake_backward,
-    ),
-):
-    _library.define(
-        f"{_name}({_inputs}{_SCHEMA}) -> ({', '.join(['Tensor'] * _results)})", tags=(torch.Tag.pt2_compliant_tag,)
-    )
-    _library.impl(_name, _implementation, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hstu_ops::{_name}", _fake, lib=_library)
-torch.library.register_autograd("hstu_ops::layer", _differentiate, setup_context=_save, lib=_library)
-_library.impl("layer_backward", torch.library.fallthrough_kernel, "Autograd")
+make_differentiable(layer, SCHEMA, _forward, _differentiate, "HSTULayer")
+pass_autograd_by(layer_backward)
+
+
+def run(x: Tensor, weights: Weights, heads: int, gate: Gate, recompute: bool, attention: dict[str, Any]) -> Tensor:
+    """Call the op. `attention` has fields of `Call`, and is used up."""
+    attention.update(zip(Weights._fields, weights, strict=True))
+    attention.update(x=x, heads=heads, recompute=recompute, norm_groups=gate.norm_groups)
+    attention.update(dropout_ratio=gate.dropout_ratio, output_dropout_seed=gate.seed)
+    return layer(*SCHEMA.encode(attention))[0]

@@ -49,8 +49,8 @@ def project_vqk(normed: Tensor, weights: Weights) -> Tensor:
 def split_qkv(vqk: Tensor, weights: Weights, heads: int) -> tuple[Tensor, Tensor, Tensor]:
     """Views of q, k and v, as `[rows, heads, dim]`."""
     qk_width = (vqk.shape[1] - u_width(weights)) // 2
-    v, q, k = (part.unflatten(1, (heads, -1)) for part in vqk.split([u_width(weights), qk_width, qk_width], 1))
-    return q, k, v
+    v, q, k = vqk.split_with_sizes([u_width(weights), qk_width, qk_width], 1)
+    return torch.unflatten(q, 1, (heads, -1)), torch.unflatten(k, 1, (heads, -1)), torch.unflatten(v, 1, (heads, -1))
 
 
 def _add_output(x: Tensor, gated: Tensor, weights: Weights) -> Tensor:

@@ -1,6 +1,5 @@
 """The tensors of an FBGEMM call, and errors that use FBGEMM's names for them."""
 
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks
+from hstu_ops._index_values import validates_everywhere
 from hstu_ops.compat._rows import Rows
 
 
@@ -188,9 +188,7 @@ def may_read_values(offsets: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(offsets) is not Tensor:
         return False
     if offsets.is_cuda:
-        return (
-            os.environ.get("HSTU_OPS_VALIDATE", "0") not in ("", "0") and not torch.cuda.is_current_stream_capturing()
-        )
+        return validates_everywhere() and not torch.cuda.is_current_stream_capturing()
     return offsets.is_cpu
 
 

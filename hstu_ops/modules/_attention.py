@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hstu_ops._functional import RelativeBias, Schedule, hstu_mha, kernel_name
+from hstu_ops._functional import RelativeBias, hstu_mha, kernel_name
 from hstu_ops._ops.layer_body import Attend
+from hstu_ops._schedule import Schedule
 from hstu_ops.modules import _state
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks
+from hstu_ops._private_apis.pytorch import assert_in_graph
 from hstu_ops.modules._jagged_tensor import Jagged, is_plain, offsets_from, pack, unpack, weights_of
 
 J = TypeVar("J", bound=Jagged)
@@ -146,7 +147,7 @@ def _refuse(is_malformed: Tensor, message: str) -> Tensor:
     """Raise on a CPU, also in a traced program. On a GPU, that assertion would end the process's CUDA."""
     if is_malformed.is_cpu:
         try:
-            torch._assert_async(~is_malformed, message)
+            assert_in_graph(~is_malformed, message)
         except RuntimeError:
             raise _MalformedError(message) from None
     return is_malformed

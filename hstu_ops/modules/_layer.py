@@ -2,24 +2,25 @@
 
 import enum
 import warnings
-from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hstu_ops._functional import Schedule, hstu_mha, op_arguments
+from hstu_ops._functional import as_fields, hstu_mha
+from hstu_ops._kernels.registry import runs_on_triton
 from hstu_ops._kernels.rowwise import pytorch as pytorch_rowwise
 from hstu_ops._kernels.rowwise.operands import Gate, Weights
-from hstu_ops._ops import layer as _fused
+from hstu_ops._ops import layer as fused
 from hstu_ops._ops.layer_body import Attend, layer_body
+from hstu_ops._private_apis.pytorch import has_hooks
+from hstu_ops._schedule import Schedule
 from hstu_ops.modules._attention import Device, HSTUAttention, JaggedOrTensor, Sequences, Served, mha_keywords
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
-from hstu_ops.modules._wrappers import has_hooks, is_distributed, is_fsdp_unit, is_intercepted, without_compile
+from hstu_ops.modules._wrappers import is_distributed, is_fsdp_unit, is_intercepted, without_compile
 
-_HAS_TRITON = find_spec("triton") is not None
 _WRAP_THE_LAYER = "HSTULayer is the smallest unit to wrap, as in `for layer in stack.layers: fully_shard(layer)`"
 _UNCAST = (
     "hstu_ops: x is float32 and the weights are not, so the layer computes in float32. FSDP's mixed precision does not "
@@ -155,13 +156,6 @@ def _weights(config: HSTUConfig, projection: _NormAndMatrix, output: _NormAndMat
     return Weights(input_norm_weight, input_norm_bias, *uvqk, norm_weight, norm_bias, output_weight.to(dtype))
 
 
-def _runs_fused(kernel: str, x: Tensor) -> bool:
-    """Where this says no on a GPU, the attention cannot use Triton either, and it warns or raises."""
-    if kernel == "pytorch" or not _HAS_TRITON or x.dtype == torch.float64:
-        return False
-    return kernel != "auto" or (x.is_cuda and torch.cuda.get_device_properties(x.device).major >= 8)
-
-
 def _run_in_pytorch(
     x: Tensor, weights: Weights, heads: int, groups: int, dropout_ratio: float, keywords: dict[str, Any]
 ) -> Tensor:
@@ -229,10 +223,8 @@ def _serve(
         attend = _calling(without_compile(attention), _served(attend))
     # The compiler cannot trace the row kernels, and fuses their PyTorch forms itself.
     rowwise: Any = pytorch_rowwise
-    if not torch.compiler.is_compiling() and _runs_fused(attention.kernel, x):
-        from hstu_ops._kernels.rowwise import launch as rowwise
-
-        weights = Weights(*(weight.contiguous() for weight in weights))
+    if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
+        rowwise = fused.triton_rowwise()
     return layer_body(rowwise, x, weights, config.num_heads, Gate(_norm_groups(config)), attend).y
 
 
@@ -254,7 +246,7 @@ def _run(
     dropout_ratio = config.output_dropout_ratio if output.training else 0.0
 
     if is_intercepted(attention, HSTUAttention.forward):
-        if not torch.compiler.is_compiling() and _runs_fused(attention.kernel, x):
+        if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
             warnings.warn(_UNFUSED, stacklevel=2)
         attend = _calling(attention, Sequences(offsets, *sequences[1:]))
         return with_values(given, layer_body(pytorch_rowwise, x, weights, heads, Gate(groups, dropout_ratio), attend).y)
@@ -263,11 +255,11 @@ def _run(
         config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
     )
     keywords["seq_offsets"] = offsets
-    if _runs_fused(attention.kernel, x):
+    if runs_on_triton(attention.kernel, x.device, x.dtype):
         # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
         seed = torch.randint(2**62, (1,), device=x.device) if dropout_ratio > 0 else None
-        options = _fused.Options(heads, groups, dropout_ratio, seed, recompute)
-        y = _fused.run_layer(x, weights, options, op_arguments(q=x, k=x, v=x, **keywords))
+        gate = Gate(groups, dropout_ratio, seed)
+        y = fused.run(x, weights, heads, gate, recompute, as_fields(keywords, x))
     elif recompute and torch.is_grad_enabled() and not x.is_meta and not torch.compiler.is_compiling():
         # The compiler chooses for itself what to keep, and fails on a checkpoint that reads dynamic floats.
         y = checkpoint(_run_in_pytorch, x, weights, heads, groups, dropout_ratio, keywords, use_reentrant=False)

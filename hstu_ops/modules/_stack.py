@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hstu_ops._functional import Schedule, build_schedule
+from hstu_ops._schedule import Schedule, schedule_for_layers
 from hstu_ops.modules import _state
 from hstu_ops.modules._attention import Device, JaggedOrTensor, Sequences
 from hstu_ops.modules._config import HSTUConfig
@@ -155,11 +155,11 @@ class HSTUStack(nn.Module):
 
 def _prepare(
     x: Any, seq_offsets: Tensor | None, num_targets: Tensor | None, context: int, context_lens: Tensor | None
-) -> tuple[Tensor, Tensor, Schedule | None]:
+) -> tuple[Tensor, Tensor, Schedule]:
     values, offsets = values_of("x", x), offsets_for("x", x, seq_offsets)
-    if torch.jit.is_tracing():  # it would record the number of rows as a constant, so each layer builds its own
-        return values, offsets, None
-    schedule = build_schedule(offsets, values.shape[0], num_targets, context if context_lens is None else context_lens)
+    schedule = schedule_for_layers(
+        offsets, values.shape[0], num_targets, context if context_lens is None else context_lens
+    )
     return values, offsets, schedule
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hstu_ops._private_apis.pytorch import is_absent_extra_state
 from hstu_ops.modules._config import HSTUConfig
 
 FORMAT_VERSION = 1
@@ -39,7 +40,7 @@ def check_record(record: object, config: HSTUConfig) -> None:
 
     It raises because DistributedModelParallel throws away the errors that `load_state_dict` merely collects.
     """
-    if type(record).__name__ == "_EXTRA_STATE":  # what `set_model_state_dict` puts in the place of an absent record
+    if is_absent_extra_state(record):
         return
     if not isinstance(record, Tensor) or record.dtype != torch.int64 or record.dim() != 1 or len(record) == 0:
         raise ValueError(f"attention._extra_state must be the int64 vector that was saved, uncast; got {record!r}")

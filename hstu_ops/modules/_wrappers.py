@@ -8,12 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-
-def has_hooks(module: nn.Module) -> bool:
-    """PyTorch has no public way to ask. Global hooks do not count: profilers set them, and must see the usual path."""
-    return bool(
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
+from hstu_ops._private_apis.pytorch import constant_for_compiler, has_hooks, inside_compiled
 
 
 def is_intercepted(module: nn.Module, forward: Callable[..., Any]) -> bool:
@@ -28,13 +23,14 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 def without_compile(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile(module)`, unless that would skip a hook."""
-    return module if has_hooks(module) else getattr(module, "_orig_mod", module)
+    return module if has_hooks(module) else inside_compiled(module)
 
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+@constant_for_compiler  # which cannot trace a new class
 def searchable(jagged_class: type) -> type:
     """The class for a JaggedTensor that takes part in a backward pass.
 
@@ -44,10 +40,6 @@ def searchable(jagged_class: type) -> type:
     if not is_distributed() or torch.compiler.is_exporting() or dataclasses.is_dataclass(jagged_class):
         return jagged_class
     return _as_dataclass(jagged_class)
-
-
-# What `torch.compiler.assume_constant_result` does, less its import of the compiler, which cannot trace a new class.
-searchable._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache

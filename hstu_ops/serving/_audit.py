@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hstu_ops.modules import _layer
+from hstu_ops._kernels.registry import runs_on_triton
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.serving import _versions
 from hstu_ops.serving._page_pool import BLANK_PAGE
@@ -91,7 +91,7 @@ def _total(parts: Tensor, config_key: int) -> Tensor:
 
 
 def _uses_triton(kernel: str, tensor: Tensor) -> bool:
-    return not tensor.is_cpu and _layer._runs_fused(kernel, tensor)
+    return not tensor.is_cpu and runs_on_triton(kernel, tensor.device, tensor.dtype)
 
 
 def _factors(first: int, count: int, device: torch.device) -> Tensor:

@@ -1,13 +1,16 @@
 """`_audit`'s two ops in one launch each, bit for bit. Importing this loads Triton."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hstu_ops._kernels.runtime.launcher import Options, launcher
+from hstu_ops._kernels.runtime.arguments import Given
+from hstu_ops._kernels.runtime.launcher import CompileOptions, Launch, kernel
+from hstu_ops._kernels.signature import planner
 from hstu_ops.serving import _audit, _versions
 from hstu_ops.serving._page_pool import BLANK_PAGE
 
@@ -18,7 +21,7 @@ _UNSEALED = tl.constexpr(_versions.UNSEALED)
 _HAS_STACK = tl.constexpr(_versions.HAS_STACK)
 _CONTEXT_FACTOR = tl.constexpr(_versions.CONTEXT_FACTOR)
 _CHUNK = tl.constexpr(1024)
-_OPTIONS = Options(num_warps=8)
+_OPTIONS = CompileOptions(num_warps=8)
 
 
 @triton.jit
@@ -43,8 +46,8 @@ def _sum_rows(tensor: tl.tensor, nbytes: tl.tensor, first_factor: tl.tensor) -> 
     return by_column
 
 
-@launcher(triton.jit)
-def _checksum_kernel(
+@kernel(triton.jit)
+def hstu_checksum(
     parts: tl.tensor, tensors: tl.tuple, nbytes: tl.tuple, layer: tl.int32, TENSORS: tl.constexpr
 ) -> None:
     by_column = tl.zeros([_COLUMNS], tl.int64)
@@ -56,8 +59,8 @@ def _checksum_kernel(
         tl.store(parts + unused, 0, unused >= tl.num_programs(0))
 
 
-@launcher(triton.jit)
-def _audit_kernel(
+@kernel(triton.jit)
+def hstu_audit(
     is_refused: tl.tensor,
     current: tl.tensor,
     page_ids: tl.tensor,
@@ -100,20 +103,39 @@ def _audit_kernel(
     tl.store(is_refused, (tl.max(faults) > 0) | (tl.load(page_offsets) != 0) | is_foreign)
 
 
+@planner
+def _plan_checksum(device: torch.device, layer: int, *kinds: tuple[torch.dtype, int]) -> tuple[Launch, list[str], int]:
+    """`kinds` has each tensor's dtype and bytes."""
+    names, nbytes = [f"tensor{place}" for place in range(len(kinds))], tuple(size for _, size in kinds)
+    bound = {"tensors": tuple(map(Given, names)), "nbytes": nbytes, "layer": layer, "TENSORS": len(kinds)}
+    return (
+        hstu_checksum.bind(device, _OPTIONS, bound),
+        names,
+        min(max(nbytes) // (4 * _audit.COLUMNS) + 1, _audit.PARTS),
+    )
+
+
 def checksum(tensors: Sequence[Tensor], layer: int) -> Tensor:
     """Of contiguous tensors, whose elements have two bytes or more."""
     parts = tensors[0].new_empty(_audit.PARTS, dtype=torch.int64)
-    nbytes = tuple([tensor.nbytes for tensor in tensors])
-    programs = min(max(nbytes) // (4 * _audit.COLUMNS) + 1, _audit.PARTS)
-    _checksum_kernel(parts.get_device(), programs, (parts, tuple(tensors), nbytes), (layer,), (len(nbytes),), _OPTIONS)
+    launch, names, programs = _plan_checksum(parts.device, layer, *[(each.dtype, each.nbytes) for each in tensors])
+    launch(programs, dict(zip(names, tensors, strict=True), parts=parts))
     return parts
+
+
+@planner
+def _plan_audit(device: torch.device, *dtypes: torch.dtype) -> Launch:
+    return hstu_audit.bind(device, _OPTIONS, {})
 
 
 def audit(fields: Sequence[Tensor], page_size: int, parts: Tensor, config_key: int) -> Tensor:
     """`fields` are a snapshot's, from `current_versions` on."""
-    current, page_ids, _, _, lengths, _ = fields
-    is_refused = parts.new_empty((), dtype=torch.bool)
-    operands = is_refused, *(field.contiguous() for field in fields), parts
-    scalars = current.shape[0], page_ids.shape[0], lengths.shape[0], page_size, parts.shape[0], config_key
-    _audit_kernel(parts.get_device(), 1, operands, scalars, (), _OPTIONS)
-    return is_refused
+    names = "current", "page_ids", "versions", "page_offsets", "lengths", "contexts"
+    given: dict[str, Any] = {name: field.contiguous() for name, field in zip(names, fields, strict=True)}
+    if strays := [name for name, field in given.items() if field.device != parts.device]:
+        raise ValueError(f"the snapshot's {strays[0]} must be on the stack's device, {parts.device}")
+    given |= {"is_refused": parts.new_empty((), dtype=torch.bool), "parts": parts, "part_count": parts.shape[0]}
+    given |= {"page_count": given["current"].shape[0], "id_count": given["page_ids"].shape[0]}
+    given |= {"batch": given["lengths"].shape[0], "page_size": page_size, "config_key": config_key}
+    _plan_audit(parts.device, *[field.dtype for field in fields])(1, given)
+    return given["is_refused"]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks
-from hstu_ops._call import MAX_ROWS, Batch
-from hstu_ops._functional import RelativeBias, build_schedule, delta_hstu_mha, hstu_mha
+from hstu_ops._call import MAX_ROWS
+from hstu_ops._functional import RelativeBias, delta_hstu_mha, hstu_mha
 from hstu_ops._page_table import PageTable
+from hstu_ops._schedule import schedule_for_layers
 from hstu_ops.modules import _layer
 from hstu_ops.modules._attention import Sequences, mha_keywords
 from hstu_ops.modules._config import HSTUConfig
@@ -70,10 +71,9 @@ def _read_input(stack: Any, given: Any, new: Sequences, cached: Tensor) -> tuple
     offsets = offsets_for("x", given, new.seq_offsets)
     _checks.check_are_tensors({"seq_offsets": offsets})
     _checks.check_are_tensors({"context_lens": new.context_lens}, optional=True)
-    batch = Batch(offsets, context_lens=new.context_lens)
-    _checks.check_batch_kinds(batch, x.device)
+    _checks.check_field_kinds(x.device, seq_offsets=offsets, context_lens=new.context_lens)
     if not torch.compiler.is_compiling():
-        _checks.check_batch_sizes(batch)
+        _checks.check_batch_sizes(offsets, None, new.context_lens)
     if cached.device != x.device:
         raise ValueError(f"x is on {x.device}, but the cache is on {cached.device}")
     if cached.dtype != (dtype := _layer.compute_dtype(x)):
@@ -143,7 +143,7 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
         whole = None
         if is_prefill:
             context = config.contextual_seq_len if new.context_lens is None else new.context_lens
-            new = new._replace(schedule=build_schedule(offsets, x.shape[0], None, context))
+            new = new._replace(schedule=schedule_for_layers(offsets, x.shape[0], None, context))
         else:
             table, seq_offsets = rows.page_table, rows.seq_offsets
             contexts = [growth.after.context for growth in rows._growths]
@@ -196,7 +196,7 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
     )
     # Among the candidates there is no history, so any context hides even a candidate's group from it.
     context_lens = is_short.int() if config.target_group_size > 1 else None
-    schedule = build_schedule(
+    schedule = schedule_for_layers(
         offsets, x.shape[0], counts, config.contextual_seq_len if context_lens is None else context_lens
     )
     new = Sequences(offsets, counts, new.timestamps, new.query_timestamps, context_lens, schedule)

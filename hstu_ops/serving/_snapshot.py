@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from hstu_ops import _checks
 from hstu_ops._page_table import PageTable
+from hstu_ops._private_apis.pytorch import register_for_export
 from hstu_ops.modules._jagged_tensor import offsets_from
 from hstu_ops.serving._page_pool import BLANK_PAGE
 
@@ -37,8 +37,7 @@ class CacheSnapshot(NamedTuple):
         return CacheSnapshot(*sizes)
 
 
-# torch.export saves and loads only those named tuples that it has been told of.
-_pytree._register_namedtuple(CacheSnapshot, serialized_type_name="hstu_ops.CacheSnapshot")
+register_for_export(CacheSnapshot, "hstu_ops.CacheSnapshot")
 torch.serialization.add_safe_globals([CacheSnapshot])
 
 _FIELDS = tuple(f"snapshot.{name}" for name in CacheSnapshot._fields)

@@ -35,19 +35,24 @@ def hstu_mha(*args, q, _attend=hstu_mha, _calls=[], **kwargs):
     return _attend(*args, q=q, **kwargs)
 """
 _HEADS_FIRST_OUTPUT = """
-def forward(*args, _forward=forward):
-    return _forward(*args).transpose(0, 1).contiguous().transpose(0, 1)
+def plan(signature, _plan=plan):
+    def run(call, results, _run=_plan(signature)):
+        _run(call, results)
+        if signature.grads is None:
+            results.set_(results.transpose(0, 1).contiguous().transpose(0, 1))
+
+    return run
 """
 _RECOMPILES = "ut/kernels/test_recompiles.py::test_"
 _HOPPER_CHOICE = "ut/ops/test_dispatch.py::test_terms_go_to_hopper_where_it_was_measured_faster"
 
 FAULTS = {
     "window_off_by_one": Fault(
-        "hstu_ops/_kernels/masks/hstu.py", {"own - sight.window, 0)": "own - sight.window + 1, 0)"}, _WRONG_VALUES
+        "hstu_ops/_kernels/masks/hstu.py", {"own - mask.window, 0)": "own - mask.window + 1, 0)"}, _WRONG_VALUES
     ),
     "context_lost_in_backward": Fault(
         "hstu_ops/_kernels/masks/blocks.py",
-        {"tl.where(has_history, sight.context, 0)": "tl.where(has_history, 0, 0)"},
+        {"tl.where(has_history, mask.context, 0)": "tl.where(has_history, 0, 0)"},
         _WRONG_VALUES,
     ),
     "no_bounds_mask": Fault(
@@ -75,8 +80,8 @@ FAULTS = {
     "specialised_integers": Fault(
         "hstu_ops/_kernels/runtime/launcher.py",
         {
-            "jit(function, do_not_specialize=scalars)": (
-                "jit(function.__annotations__.update(dict.fromkeys(scalars, object)) or function)"
+            "jit(function, do_not_specialize=scalars,": (
+                "jit(function.__annotations__.update(dict.fromkeys(scalars, object)) or function,"
             )
         },
         "AssertionError",
@@ -95,7 +100,7 @@ FAULTS = {
     ),
     "slower_kernel_chosen": Fault(
         "hstu_ops/_kernels/hopper/tuning.py",
-        {"score.time_bias is None if backward else not dense_terms(score)": "True"},
+        {"call.time_bias is None if backward else not dense_terms(call)": "True"},
         "auto takes the slower kernel",
         (_HOPPER_CHOICE,),
     ),

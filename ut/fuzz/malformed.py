@@ -21,7 +21,7 @@ def malformed_indices_give_nan(backend, case, name, entry, excess, page_size):
     attention = hstu_ops.delta_hstu_mha if is_delta else hstu_ops.hstu_mha
 
     # On a CPU the check would keep the input from the kernels. Ones, since NaN would pass where nothing is written.
-    with mock.patch.object(hstu_ops._checks, "check_values"), poisoned_allocations(fill=1.0):
+    with mock.patch.object(hstu_ops._index_values, "check_values"), poisoned_allocations(fill=1.0):
         results = {"out": attention(**as_keywords(inputs))} if is_delta else differentiate(attention, inputs)
     unmarked = [each for each in ("out", "dq", "dk", "dv") if each in results and not results[each].isnan().all()]
     assert not unmarked, f"{unmarked} are not all NaN"

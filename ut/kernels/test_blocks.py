@@ -11,8 +11,8 @@ from ut.support.backends import DEVICE
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from hstu_ops._kernels.masks.blocks import needs_mask, steps_of, tile_at, walk_keys, walk_queries  # noqa: E402
-from hstu_ops._kernels.masks.hstu import GENERAL, Rule, sight_of  # noqa: E402
+from hstu_ops._kernels.masks.blocks import block_at, count_steps, key_blocks, needs_mask, query_blocks  # noqa: E402
+from hstu_ops._kernels.masks.hstu import GENERAL, MaskParams, mask_of  # noqa: E402
 from hstu_ops._kernels.schedule.table import Tile  # noqa: E402
 
 CASES = 2048
@@ -21,18 +21,20 @@ SKIPPED, MASKED, CLEAR = 0, 1, 2
 
 
 @triton.jit
-def _mark_visits(cases, marks, KEYS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, TILES: tl.constexpr):
+def _mark_visits(cases, marks, KEYS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, TILES: tl.constexpr):
     lane = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     at = cases + lane * 9
     length = tl.load(at)
     tile = Tile(0, length, length - tl.load(at + 1), tl.load(at + 2), 0, length, 0, 0, 0)
-    rule = Rule(tl.load(at + 3), tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7))
-    sight = sight_of(tile, rule, GENERAL)
+    params = MaskParams(tl.load(at + 3), tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7))
+    mask = mask_of(tile, params, GENERAL)
     row = tl.load(at + 8)
-    walk = walk_keys(sight, row, ROWS, STEP) if KEYS else walk_queries(sight, row, ROWS, STEP)
+    blocks = key_blocks(mask, row, ROWS, BLOCK_N) if KEYS else query_blocks(mask, row, ROWS, BLOCK_N)
     for step in range(TILES):
-        visited = tile_at(walk, step)
-        tl.atomic_add(marks + lane * TILES + visited, tl.where(needs_mask(walk, visited), 1, 2), step < steps_of(walk))
+        visited = block_at(blocks, step)
+        tl.atomic_add(
+            marks + lane * TILES + visited, tl.where(needs_mask(blocks, visited), 1, 2), step < count_steps(blocks)
+        )
 
 
 def draw(rng, rows):

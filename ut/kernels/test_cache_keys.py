@@ -16,18 +16,17 @@ tl = pytest.importorskip("triton.language")
 PRINT_KEYS = """
 import sys, torch
 from bench.offline import compiling_for
-from hstu_ops._kernels import portable
-from hstu_ops._kernels.runtime.launcher import Launcher
-from hstu_ops._call import Grads
-from ut.support.compile_kernels import every_score, make_call
+from hstu_ops._call import Call
+from hstu_ops._kernels.runtime.launcher import Kernel
 
-keys = {}
+keys, x, offsets = {}, torch.zeros(9, 2, 64, dtype=torch.float16), torch.tensor([0, 9])
+bias = {"position_bias": torch.zeros(2, 9), "time_bias": torch.zeros(2, 9), "key_times": torch.arange(9)}
 with compiling_for("sm_90"):
-    Launcher.run_through_triton = lambda self, *_: keys.update({self.kernel.__name__: self.kernel.cache_key})
+    Kernel.run_through_triton = lambda self, *_: keys.update({self.function.__name__: self.function.cache_key})
     for step in sys.argv[1:]:
-        call = make_call(torch.float16, 64, 64, score=every_score(torch.float16) if "bias" in step else None)
-        portable.backward(call, call.q, Grads(call.q, call.k, call.v)) if "back" in step else portable.forward(call)
-print(keys["forward_kernel"], keys["backward_kernel"])
+        call = Call(9, 0.1, x, x, x, offsets, backend="triton", **bias if "bias" in step else {})
+        torch.ops.hstu_ops.mha_backward(x, [False] * 3, *call) if "back" in step else torch.ops.hstu_ops.mha(*call)
+print(keys["hstu_forward_portable"], keys["hstu_backward_portable"])
 """
 
 

@@ -41,12 +41,12 @@ def compile_kernels(backend, target, *variants, release=None):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
 def test_portable_kernels_fit(target):
-    compile_kernels("portable", target, "128", "256", "every_mask", "fp32_256")
+    compile_kernels("triton", target, "128", "256", "every_mask", "fp32_256")
 
 
 @pytest.mark.parametrize("target", ["sm_89", "gfx942"])
 def test_score_terms_fit_the_smallest_shared_memories(target):
-    compile_kernels("portable", target, "every_score")
+    compile_kernels("triton", target, "every_score")
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_score_terms_fit_the_smallest_shared_memories(target):
     [(OLDEST_PORTABLE, "sm_89"), (OLDEST_PORTABLE, "sm_100"), (OLDEST_HOPPER, "sm_90"), (NEWEST, "sm_90")],
 )
 def test_portable_kernels_on_other_releases(release, target):
-    compile_kernels("portable", target, "every_mask", "every_score", release=release)
+    compile_kernels("triton", target, "every_mask", "every_score", release=release)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,6 @@ def test_hopper_kernels_keep_wgmma_asynchronous(release, variants):
     if release is None and (obstacle := hopper_import_obstacle()):
         pytest.skip(obstacle)
     kernels = compile_kernels("hopper", "sm_90", *variants, release=release)
-    reports = [usage for name, usage in kernels.items() if "attention_kernel" in name]
+    reports = [usage for name, usage in kernels.items() if "_hopper" in name]
     assert len(reports) == 2 * len(variants)
     assert not any(usage["serialized_wgmma"] for usage in reports), kernels

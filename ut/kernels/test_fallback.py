@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hstu_ops import RelativeBias, hstu_mha
-from hstu_ops._call import Batch, Call, Grads, Mask, Score
-from hstu_ops._kernels import pytorch as fallback
+from hstu_ops._call import Call, Grads
+from hstu_ops._kernels.pytorch import passes as fallback
 from hstu_ops._kernels.pytorch.tiles import visible_tiles
 from ut.support.backends import DEVICE
 
@@ -29,17 +29,17 @@ class Meter(TorchDispatchMode):
         return result
 
 
-def make_call(lengths, heads=1, dim=4, targets=None, context=0, score=None, **mask):
+def make_call(lengths, heads=1, dim=4, targets=None, context=0, **fields):
     x = torch.randn(sum(lengths), heads, dim, device=DEVICE)
     offsets = torch.tensor([0, *lengths], device=DEVICE).cumsum(0)
     targets = None if targets is None else torch.tensor(targets, device=DEVICE)
-    return Call(x, x, x, 0.5, 8, None, Batch(offsets, targets, context), Mask(**mask), score)
+    return Call(8, 0.5, x, x, x, offsets, targets, contextual_seq_len=context, **fields)
 
 
 def measure(call):
     with Meter() as meter:
-        out = fallback.forward(call)
-        fallback.backward(call, out, Grads(*(torch.empty_like(out) for _ in range(3))))
+        fallback.forward(call, out := torch.empty_like(call.q))
+        fallback.backward(call, Grads(out, *(torch.empty_like(out) for _ in range(3))))
     return meter
 
 
@@ -77,11 +77,11 @@ def mix(x):
 
 def test_the_dropout_draw_is_the_documented_hash():
     seed, start, length, heads = (-123456789, 2**31 - 3), 3, 9, 2
-    score = Score(dropout_pr=0.4, dropout_seed=torch.tensor(seed, dtype=torch.int32, device=DEVICE))
-    call = make_call([start, length], heads, score=score, causal=False)
+    words = torch.tensor(seed, dtype=torch.int32, device=DEVICE)
+    call = make_call([start, length], heads, dropout_pr=0.4, dropout_seed=words, causal=False)
     ones = torch.ones_like(call.q)
     one_hot = torch.eye(start + length, device=DEVICE)[:, None].expand(-1, heads, -1)
-    kept = fallback.forward(call._replace(q=ones, k=ones, v=one_hot))[start:, :, start:] != 0
+    kept = torch.ops.hstu_ops.mha(*call._replace(q=ones, k=ones, v=one_hot, backend="pytorch"))[start:, :, start:] != 0
 
     def is_kept(row, head, key):
         return mix(mix(mix(seed[0] ^ row) + head) ^ mix(seed[1] + key)) >> 8 >= round(0.4 * 2**24)

@@ -20,26 +20,19 @@ if not pytest.importorskip("triton").__version__.startswith("3.4"):  # which nee
 
 def compile_for_every_target():
     """Turns launches into compiles, so it needs a process of its own, without the interpreter."""
-    import triton
-
     from bench.offline import compiling_for
-    from hstu_ops._kernels.rowwise import launch as rowwise
+    from hstu_ops._kernels.rowwise import plan as rowwise
     from hstu_ops._kernels.rowwise.operands import Gate, Weights
 
-    launch = triton.JITFunction.run
-
-    def compile_only(kernel, *args, warmup, **kwargs):
-        print(launch(kernel, *args, warmup=True, **kwargs).metadata.shared)
-
-    triton.JITFunction.run = compile_only
     for target, (width, groups, dtype, drops) in LAYERS.items():
         x = torch.zeros(64, width, dtype=dtype)
         weights = Weights(*[x[0]] * len(Weights._fields))
         gate = Gate(groups, 0.1, torch.tensor([1]) if drops else None)
-        with compiling_for(target):
+        with compiling_for(target) as kernels:
             rowwise.normalize_backward(rowwise.normalize(x, weights), x, x, weights)
             gated = rowwise.apply_gate(x, x, weights, gate)
             rowwise.gate_backward(gated, x, x, x, weights, gate)
+        print(*(kernel.metadata.shared for kernel in kernels))
 
 
 def test_the_row_kernels_compile_and_fit():

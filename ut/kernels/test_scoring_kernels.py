@@ -122,7 +122,7 @@ def test_nan_in_a_dense_bias_shows_only_where_it_is_seen(backend, variant):
 
 @on_variants([replace(RELATIVE, score_terms=("position", "time", "attn_mask"))], ONE_BACKEND)
 def test_a_sequence_longer_than_a_dense_term_gives_nan(backend, variant, monkeypatch):
-    monkeypatch.setattr(hstu_ops._checks, "check_values", lambda call: None)  # on the CPU it would raise
+    monkeypatch.setattr(hstu_ops._index_values, "check_values", lambda call: None)  # on the CPU it would raise
     inputs = make_inputs(Case(variant, (9, 40), kv_heads=1))
     inputs["attn_mask"] = inputs["attn_mask"][..., :32, :32].contiguous()
     assert [name for name, result in run(backend, inputs).items() if not result.isnan().all()] == []

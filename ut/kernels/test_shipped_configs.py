@@ -27,6 +27,7 @@ def check_width(backend, variant, width, **options):
 
 
 @pytest.mark.parametrize("forward_key", [key for key in tuning.TUNED if "forward" in key])
+@pytest.mark.usefixtures("fresh_plans")
 def test_tuned_portable_configs(forward_key, monkeypatch):
     """Forced, so that any GPU with the shared memory for them, and the interpreter, runs another GPU's entries."""
     gpu, _, _, width, loads = forward_key.split()

@@ -57,11 +57,12 @@ def test_strided_input_and_padding_rows(kernel):
 
 @pytest.mark.skipif("triton" not in LAYER_KERNELS, reason="needs Triton")
 @pytest.mark.parametrize("group_norm", [False, True])
+@pytest.mark.usefixtures("fresh_plans")
 def test_a_program_sums_over_several_tiles(monkeypatch, group_norm):
-    from hstu_ops._kernels.rowwise.launch import TILINGS
+    from hstu_ops._kernels.rowwise.plan import TILINGS
 
-    for name in ("norm_backward", "gate_backward"):
-        monkeypatch.setitem(TILINGS, name, TILINGS[name]._replace(programs_per_processor=2))
+    for name in ("hstu_norm_backward", "hstu_gate_backward"):
+        monkeypatch.setitem(TILINGS, name, TILINGS[name]._replace(programs_per_sm=2))
     config = dataclasses.replace(SMALL, embedding_dim=200, hidden_dim=100, use_group_norm=group_norm)
     stack, batch = make_stack(config, kernel="triton"), make_batch([41, 30], config)
     assert_close(run(stack, batch), expect(stack, batch))

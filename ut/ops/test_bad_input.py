@@ -6,8 +6,8 @@ import numpy
 import pytest
 import torch
 
-from hstu_ops import RelativeBias, _kernels, build_schedule, delta_hstu_mha, hstu_mha
-from hstu_ops._call import MAX_ROWS, Batch, Call, Grads, Mask
+from hstu_ops import RelativeBias, _index_values, build_schedule, delta_hstu_mha, hstu_mha
+from hstu_ops._call import MAX_ROWS
 from ut.support.backends import DEVICE, ON_GPU
 
 
@@ -126,12 +126,11 @@ def test_malformed_index_tensors_are_found_on_cpu_or_when_asked(message, asked_b
         attend(**MALFORMED[message], validate=ON_GPU and asked_by == "argument")
 
 
-def test_unchecked_malformed_offsets_make_all_of_the_fallbacks_results_nan():
-    x, fallback = ones(10, 4, 16), _kernels.load("pytorch")
-    call = Call(x, x, x, 0.5, 8, None, Batch(indices(0, 9, 4)), Mask())
-    grads = Grads(x.clone(), x.clone(), x.clone())
-    fallback.backward(call, x, grads)
-    assert all(result.isnan().all() for result in (fallback.forward(call), *grads[:3]))
+def test_unchecked_malformed_offsets_make_all_of_the_fallbacks_results_nan(monkeypatch):
+    monkeypatch.setattr(_index_values, "check_values", lambda call: None)  # on the CPU it would raise
+    qkv = [ones(10, 4, 16).requires_grad_() for _ in range(3)]
+    out = hstu_mha(8, 0.5, *qkv, indices(0, 9, 4), kernel="pytorch")
+    assert all(result.isnan().all() for result in (out, *torch.autograd.grad(out, qkv, torch.ones_like(out))))
 
 
 @pytest.mark.parametrize(

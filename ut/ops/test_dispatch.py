@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hstu_ops import _dispatch, _kernels, record_backends
-from hstu_ops._call import Batch, Call, Mask, Score
+from hstu_ops._call import Call, Grads
+from hstu_ops._kernels import registry
+from hstu_ops._kernels.signature import Regime, Signature, Spec
 from ut.support.backends import hopper_import_obstacle
 from ut.support.paths import ROOT
 
@@ -17,26 +18,31 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 def backend(refusal=None, is_faster=True):
-    return SimpleNamespace(refusal=lambda call, backward: refusal, is_faster=lambda call, backward: is_faster)
+    return SimpleNamespace(refusal=lambda signature: refusal, is_preferred=lambda signature: is_faster)
+
+
+def signature_of(q, backward=False, **fields):
+    return Signature(Call(None, 1.0, q, q, q, None, **fields), Regime(), Grads(q, q, q, q) if backward else None)
 
 
 @pytest.fixture
 def select(monkeypatch):
     """Selects twice, so that a repeated warning shows. Gives the backend's name and the warnings."""
 
-    def run(kernel="auto", enable_tma=None, dtype=torch.bfloat16, capability=(9, 0), **backends):
-        monkeypatch.setattr(_kernels, "load", lambda name: backends.get(name, backend()))
+    def run(kernel="auto", enable_tma=None, dtype=torch.bfloat16, capability=(9, 0), device=None, **backends):
+        unusable = backends["triton"] if isinstance(backends.get("triton"), str) else device
+        monkeypatch.setattr(registry, "load", lambda name: backends.get(name, backend()))
+        monkeypatch.setattr(registry, "device_refusal", lambda device: unusable)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
-        call = SimpleNamespace(q=SimpleNamespace(is_cuda=True, dtype=dtype, get_device=int), enable_tma=enable_tma)
-        with record_backends() as served, warnings.catch_warnings(record=True) as caught:
+        signature = signature_of(Spec(dtype, torch.device("cuda", 0), ()), backend=kernel, enable_tma=enable_tma)
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):
-                _dispatch._select(call, kernel, False)
-        return served[0][1], [str(warning.message) for warning in caught]
+                name, _ = registry.choose(signature)
+        return name, [str(warning.message) for warning in caught]
 
     monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(_dispatch, "_warned", set())
-    monkeypatch.setattr(_dispatch, "_hopper_for", _dispatch._hopper_for.__wrapped__)
+    monkeypatch.setattr(registry, "_warned", set())
     return run
 
 
@@ -62,6 +68,7 @@ def test_silent_choices(select, situation, expected):
         ({"hopper": "the cause"}, "triton"),
         ({"hopper": backend("no"), "triton": backend("the cause")}, "pytorch"),
         ({"hopper": "the cause", "triton": "the cause"}, "pytorch"),
+        ({"device": "the cause"}, "pytorch"),
     ],
 )
 def test_a_slower_path_warns_once_with_its_cause(select, situation, expected):
@@ -71,7 +78,11 @@ def test_a_slower_path_warns_once_with_its_cause(select, situation, expected):
 
 @pytest.mark.parametrize(
     ("situation", "cause"),
-    [({"hopper": "too old"}, "too old"), ({"hopper": backend("too wide")}, "too wide"), ({"enable_tma": False}, "TMA")],
+    [
+        ({"hopper": "too old"}, "too old"),
+        ({"hopper": backend("too wide")}, "too wide"),
+        ({"device": "no GPU"}, "no GPU"),
+    ],
 )
 def test_a_named_kernel_that_cannot_serve_says_why(select, situation, cause):
     with pytest.raises(ValueError, match=f"kernel='hopper' cannot run this forward pass: .*{cause}"):
@@ -99,10 +110,16 @@ def measured_times(width, term, backward):
 def test_terms_go_to_hopper_where_it_was_measured_faster(width, term, backward):
     if obstacle := hopper_import_obstacle():
         pytest.skip(obstacle)
-    x = torch.zeros(4, 2, width, dtype=torch.bfloat16)
-    call = Call(x, x, x, 1.0, 4, None, Batch(torch.tensor([0, 4])), Mask(), Score(**TERMS[term]))
+    signature = signature_of(Spec(torch.bfloat16, "cuda", (None, 2, width)).packed(), backward, **TERMS[term])
     hopper, portable = measured_times(width, term, backward)
-    is_faster = import_module("hstu_ops._kernels.hopper").is_faster(call, backward)
+    is_faster = import_module("hstu_ops._kernels.hopper").is_preferred(signature)
     taken, other = (hopper, portable) if is_faster else (portable, hopper)
     assert float(taken.strip("*")) <= 1.02 * float(other.strip("*")), "auto takes the slower kernel"
     assert taken.startswith("**")
+
+
+def test_the_hopper_kernels_refuse_pointer_loads():
+    if obstacle := hopper_import_obstacle():
+        pytest.skip(obstacle)
+    signature = signature_of(Spec(torch.bfloat16, "cuda", (None, 2, 64)).packed(), enable_tma=False)
+    assert "enable_tma is False" in import_module("hstu_ops._kernels.hopper").refusal(signature)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hstu_ops import Kernel, RelativeBias, build_schedule, delta_hstu_mha, hstu_mha, record_backends
-from hstu_ops._ops import Arguments
+from hstu_ops._call import Call
 from ut.support.backends import DEVICE, ON_GPU, needs_gpu
 from ut.support.small_calls import DIM, HEADS, assert_equal, attend, batch, every_option, indices, leaf, with_grads
 
@@ -34,10 +34,10 @@ class TwoLayers(torch.nn.Module):
         return q
 
 
-def test_the_schema_is_the_fields_of_arguments():
+def test_the_schema_is_the_fields_of_call():
     schema = ops.mha.default._schema.arguments
-    assert tuple(each.name for each in schema) == Arguments._fields
-    assert {each.name: each.default_value for each in schema if each.has_default_value()} == Arguments._field_defaults
+    assert tuple(each.name for each in schema) == Call._fields
+    assert {each.name: each.default_value for each in schema if each.has_default_value()} == Call._field_defaults
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)

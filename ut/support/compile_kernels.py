@@ -1,53 +1,75 @@
-"""Given BACKEND TARGET VARIANT..., compiles both passes and prints what they use as JSON."""
+"""Given KERNEL TARGET VARIANT..., compiles both passes and prints what they use as JSON.
+
+For an NVIDIA target it also lays out each direct launch, which fails unless that matches the PTX's parameters.
+"""
 
 import json
 import sys
-from importlib import import_module
+from functools import partial
+from unittest import mock
 
 import torch
 
-from bench.offline import compiling_for, usage_of
-from hstu_ops._call import Batch, Call, Grads, Mask, Score
+from bench.offline import TARGETS, compiling_for, usage_of
+from hstu_ops import hstu_mha
+from hstu_ops._kernels.runtime import driver
+from hstu_ops._kernels.runtime.launcher import Launch
+from ut.support.harness import differentiate
 
 ROWS = 200
-EVERY_MASK = Mask(False, 5, 3, 2, 2)
+EVERY_MASK = {"causal": False, "max_attn_len": 5, "min_full_attn_seq_len": 3, "global_prefix_len": 2}
+EVERY_MASK |= {"target_group_size": 2}
 
 
-def make_call(dtype, qk_dim, v_dim, mask=Mask(), attn_scale=None, key_heads=2, score=None):  # noqa: B008
-    q, k, v = (
-        torch.zeros(ROWS, *shape, dtype=dtype) for shape in ((2, qk_dim), (key_heads, qk_dim), (key_heads, v_dim))
-    )
-    batch = Batch(torch.tensor([0, ROWS]), torch.tensor([3]))
-    return Call(q, k, v, 0.1, ROWS, attn_scale, batch, mask, score, enable_tma=None if dtype == torch.float32 else True)
+def make_inputs(dtype, qk_dim, v_dim, key_heads=2, **options):
+    shapes = {"q": (2, qk_dim), "k": (key_heads, qk_dim), "v": (key_heads, v_dim), "dout": (2, v_dim)}
+    inputs = {name: torch.zeros(ROWS, *shape, dtype=dtype) for name, shape in shapes.items()}
+    inputs |= {"seq_offsets": torch.tensor([0, ROWS]), "num_targets": torch.tensor([3])}
+    return inputs | {
+        "max_seq_len": ROWS,
+        "alpha": 0.1,
+        "enable_tma": None if dtype == torch.float32 else True,
+        **options,
+    }
 
 
 def every_score(dtype):
-    times, dense = torch.arange(ROWS), torch.zeros(1, 2, ROWS, ROWS, dtype=dtype)
-    seed = torch.zeros(2, dtype=torch.int32)
-    return Score(torch.zeros(2, 99), torch.zeros(2, 128), times, times, dense, dense > 0, 0.1, seed)
+    dense = torch.zeros(1, 2, ROWS, ROWS, dtype=dtype)
+    tables = {"position": torch.zeros(2, 99), "time": torch.zeros(2, 128), "key_times": torch.arange(ROWS)}
+    return tables | {"attn_bias": dense, "attn_mask": dense > 0, "dropout_pr": 0.1}
 
 
 VARIANTS = {
-    "64": lambda: make_call(torch.bfloat16, 64, 64),
-    "128": lambda: make_call(torch.bfloat16, 128, 128),
-    "256": lambda: make_call(torch.bfloat16, 256, 256),
-    "every_mask": lambda: make_call(torch.float16, 24, 40, EVERY_MASK, torch.ones(ROWS), key_heads=1),
-    "fp32_256": lambda: make_call(torch.float32, 256, 200, attn_scale=torch.ones(())),
-    "every_score": lambda: make_call(torch.bfloat16, 128, 128, score=every_score(torch.bfloat16)),
+    "64": lambda: make_inputs(torch.bfloat16, 64, 64),
+    "128": lambda: make_inputs(torch.bfloat16, 128, 128),
+    "256": lambda: make_inputs(torch.bfloat16, 256, 256),
+    "every_mask": lambda: make_inputs(torch.float16, 24, 40, key_heads=1, **EVERY_MASK),
+    "fp32_256": lambda: make_inputs(torch.float32, 256, 200),
+    "every_score": lambda: make_inputs(torch.bfloat16, 128, 128, **every_score(torch.bfloat16)),
 }
+SCALES = {"every_mask": torch.ones(ROWS), "fp32_256": torch.ones(())}  # apart, as their gradients need more kernels
 
 
-def main(backend_name, target, *variants):
-    backend = import_module(f"hstu_ops._kernels.{backend_name}")
+def packing_too(launch):
+    def through_triton(self, programs, given):
+        compiled = launch(self, programs, given)
+        with mock.patch.object(driver, "cuda", lambda: mock.Mock(**{"cuTensorMapEncodeTiled.return_value": 0})):
+            self.pack(compiled, given)
+        return compiled
+
+    return through_triton
+
+
+def main(kernel, target, *variants):
+    if TARGETS[target].vendor == "cuda":
+        Launch.through_triton = packing_too(Launch.through_triton)
     report = {}
     for name in variants:
-        call = VARIANTS[name]()
-        terms = (call.score.position_bias, call.score.time_bias, call.score.attn_bias.float()) if call.score else ()
         with compiling_for(target) as kernels:
-            backend.backward(call, backend.forward(call), Grads(call.q, call.k, call.v, *terms))
-        for kernel in kernels:
-            usage = usage_of(kernel)._asdict() if kernel.name == "attention_kernel" else {}
-            report[f"{name} {kernel.name} {kernel.hash[:8]}"] = {"shared_bytes": kernel.metadata.shared, **usage}
+            differentiate(partial(hstu_mha, attn_scale=SCALES.get(name), kernel=kernel), VARIANTS[name]())
+        for each in kernels:
+            usage = usage_of(each)._asdict() if each.name.endswith("_hopper") else {}
+            report[f"{name} {each.name} {each.hash[:8]}"] = {"shared_bytes": each.metadata.shared, **usage}
     print(json.dumps(report))
 
 

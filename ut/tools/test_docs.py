@@ -49,6 +49,8 @@ def test_a_command_is_accepted(command, monkeypatch):
     module, *options = shlex.split(command)
     if module.startswith("examples"):
         require_torchrec()
+    if module == "bench.tune":
+        pytest.importorskip("triton")
     parse = argparse.ArgumentParser.parse_known_args
 
     def parse_and_stop(*args, **kwargs):

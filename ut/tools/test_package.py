@@ -14,8 +14,8 @@ from ut.support.paths import ROOT
 
 PACKAGE = Path(hstu_ops.__file__).parent
 # Each imports only from those before it.
-LAYERS = ["_call", "_checks", "_reference", "_kernels", "_replay", "_dispatch", "_ops", "_flops", "_page_table"]
-LAYERS += ["_functional", "modules", "serving", "modules._snapshot", "modules._stack", "modules.__init__"]
+LAYERS = ["_private_apis", "_call", "_checks", "_index_values", "_reference", "_kernels", "_ops", "_page_table"]
+LAYERS += ["_schedule", "_functional", "modules", "serving", "modules._snapshot", "modules._stack", "modules.__init__"]
 LAYERS += ["compat", "__init__", "__main__"]
 
 
@@ -61,14 +61,14 @@ def run_python(code):
     return result.stdout.strip()
 
 
-def test_importing_loads_neither_triton_nor_cuda_nor_torchrec():
+def test_importing_loads_neither_the_kernels_nor_cuda_nor_torchrec():
     code = """
 import sys, torch
 before = set(sys.modules)
 from hstu_ops import *
 x = torch.ones(3, 1, 4, requires_grad=True)
 hstu_mha(3, 1.0, x, x, x, torch.tensor([0, 3])).sum().backward()
-loaded = {"triton", "torchrec", "fbgemm_gpu", "torch._dynamo"} & (set(sys.modules) - before)
+loaded = {"hstu_ops._kernels.prologue", "torchrec", "fbgemm_gpu", "torch._dynamo"} & (set(sys.modules) - before)
 from torch.utils.flop_counter import flop_registry
 print(sorted(loaded), torch.cuda.is_initialized(), torch.ops.hstu_ops.mha in flop_registry)
 """

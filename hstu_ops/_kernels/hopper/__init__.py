@@ -1,6 +1,5 @@
 """Warp-specialised Gluon kernels for sm_90."""
 
-from .launch import backward, forward, is_faster, refusal
-from .replay import record_forward
+from .plan import is_preferred, plan, refusal
 
-__all__ = ["backward", "forward", "is_faster", "record_forward", "refusal"]
+__all__ = ["is_preferred", "plan", "refusal"]

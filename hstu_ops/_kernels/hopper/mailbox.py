@@ -1,36 +1,36 @@
-"""The ring through which the loader tells the other warps which item comes next."""
+"""The pipeline through which the producer tells the other warps which item comes next."""
 
 from hstu_ops._kernels.schedule.table import Tile
+from hstu_ops._private_apis.gluon import gl, gluon, mbarrier
 
-from .compat import gl, gluon, mbarrier
-from .plan import Item
-from .ring import Ring, at_turn, claim, make_ring, release, take
+from .passes import Item
+from .pipeline import Pipeline, acquire, make_pipeline, release, stage_of, wait_full
 
-_SLOTS = gl.constexpr(4)
+_STAGES = gl.constexpr(4)
 _WORDS = gl.constexpr(16)
 _TILE_WORDS = gl.constexpr(len(Tile._fields))
 
 
 @gluon.jit
-def make_mailbox(READERS: gl.constexpr) -> Ring:
-    slots = gl.allocate_shared_memory(gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return make_ring(slots, READERS)
+def make_mailbox(READERS: gl.constexpr) -> Pipeline:
+    stages = gl.allocate_shared_memory(gl.int32, [_STAGES, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return make_pipeline(stages, READERS)
 
 
 @gluon.jit
-def post(mailbox: Ring, turn: gl.tensor, item: Item) -> None:
+def post(mailbox: Pipeline, count: gl.tensor, item: Item) -> None:
     index = gl.arange(0, _WORDS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     words = gl.where(index == _TILE_WORDS, item.for_keys, index)
     for field in gl.static_range(_TILE_WORDS):
         words = gl.where(index == field, item.tile[field], words)
-    claim(mailbox, turn).store(words)
-    mbarrier.arrive(at_turn(mailbox.full, turn))
+    acquire(mailbox, count).store(words)
+    mbarrier.arrive(stage_of(mailbox.full, count))
 
 
 @gluon.jit
-def receive(mailbox: Ring, turn: gl.tensor) -> Item:
-    words = take(mailbox, turn).load(gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0]))
-    release(mailbox, turn)
+def receive(mailbox: Pipeline, count: gl.tensor) -> Item:
+    words = wait_full(mailbox, count).load(gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0]))
+    release(mailbox, count)
     tile = Tile(
         _word(words, 0),
         _word(words, 1),

@@ -1,138 +1,128 @@
-"""The passes over one tile. Loader, workers and storers all follow `run_passes`, so they cannot disagree and hang.
+"""Plans the launch of a Hopper kernel."""
 
-A pass holds 128 rows of one or two tensors, 64 for each worker, and streams two others past them:
+import math
+from typing import Any
 
-    result   held       streamed    sums
-    out      q          k, v        weights . v
-    dq       q, dout    k, v        dscores . k
-    dv       k          q, dout     weights . dout
-    dk       k, v       q, dout     dscores . q
+import torch
 
-Each result leaves through the slot of a held tile. Up to width 128, the dk pass also sums dv.
+from hstu_ops._call import MAX_ROWS, Call, has_own_queries, has_terms
+from hstu_ops._kernels.prologue import Prologue
+from hstu_ops._kernels.registry import Plan
+from hstu_ops._kernels.runtime.arguments import Region
+from hstu_ops._kernels.runtime.descriptor import describe, is_describable
+from hstu_ops._kernels.runtime.launcher import CompileOptions
+from hstu_ops._kernels.runtime.operands import Operands
+from hstu_ops._kernels.runtime.target import target_of
+from hstu_ops._kernels.score.gradients import TableGradients
+from hstu_ops._kernels.score.terms import needs_ordered_bias_gradient
+from hstu_ops._kernels.signature import Signature, Spec
+from hstu_ops._private_apis.gluon import TensorDescriptor, gl
 
-A backward tile is two work items: one for its keys (dk and dv) and one for its queries (dq).
-"""
+from . import tuning
+from .kernel import hstu_backward_hopper, hstu_forward_hopper
+from .passes import CONSUMER_ROWS, Traits
+from .queue import COUNTER_WORDS
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from hstu_ops._kernels.masks.blocks import Walk, steps_of, walk_keys, walk_queries
-from hstu_ops._kernels.masks.hstu import Rule, Sight, sight_of
-from hstu_ops._kernels.schedule.paging import Paging
-from hstu_ops._kernels.schedule.table import TILE, Tile, is_blank
-from hstu_ops._kernels.score.scale import Scale
-
-from .compat import gl, gluon
-
-WORKER_ROWS = gl.constexpr(64)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Everything that a kernel is compiled for, besides its descriptors' types."""
-
-    backward: bool
-    heads_per_key: int
-    mask: int
-    scale: int
-    has_terms: bool
-    width: int
-    page: int  # rows in a page of k and v; 0 if they are not paged
-    step: int  # streamed rows in a slot
-    held_slots: int  # for each worker
-    stream_slots: int
-    residents: int  # programs on each processor
-    holds_keys: bool = False
-
-    @property
-    def for_keys(self) -> "Settings":
-        return replace(self, holds_keys=True)
-
-    @property
-    def launch_registers(self) -> int:
-        """Each of the three warpgroups starts with this many. That of the loader and storers gives most away."""
-        return 512 // (3 * self.residents) // 8 * 8
-
-    @property
-    def transfer_registers(self) -> int:
-        return 48 - 8 * self.residents if self.page else 24
-
-    @property
-    def worker_registers(self) -> int:
-        return (3 * self.launch_registers - self.transfer_registers) // 2 // 8 * 8
+_LAYOUT = gl.NVMMASharedLayout(128, 16, rank=5)
+_SWIZZLE_COLUMNS = 64
 
 
-class Job(NamedTuple):
-    """The kernel's arguments."""
-
-    inputs: tuple  # descriptors of q, k, v, and dout in the backward
-    results: tuple  # descriptors of out, or of dq, dk and dv
-    rule: Rule
-    scale: Scale
-    half_alpha: gl.tensor
-    paging: Paging
-    page_stride: gl.tensor  # in rows
-    terms: tuple  # `Terms`, or empty
-
-
-class Item(NamedTuple):
-    tile: Tile
-    for_keys: gl.tensor  # 0 or 1
-
-
-class Pass(NamedTuple):
-    tile: Tile
-    sight: Sight
-    head: gl.tensor  # of the held tensors and the results
-    held: tuple
-    streamed: tuple
-    results: tuple
+def refusal(signature: Signature) -> str | None:
+    call, backward = signature.call, signature.grads is not None
+    q = call.q
+    if call.enable_tma is False:
+        return "it always uses TMA, and enable_tma is False"
+    if target_of(q.device).capability != 90:
+        return f"they need an sm_90 GPU (H100, H200) outside Triton's interpreter, and the tensors are on {q.device}"
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        return f"they take bf16 and fp16, not {q.dtype}"
+    if call.wide_output:
+        return "their output has q's dtype"
+    qk_dim, v_dim = q.shape[2], call.v.shape[-1]
+    if (qk_dim | v_dim) % 8 or qk_dim > 256 or v_dim > 256:
+        return f"the head dims are {qk_dim} and {v_dim}, and they take multiples of 8 up to 256"
+    if backward and has_own_queries(call):
+        return "they have no backward for delta queries"
+    if backward and needs_ordered_bias_gradient(signature):
+        return "they have no deterministic gradient for an attn_bias that sequences or heads share"
+    if call.page_ids is not None and not _has_describable_pages(call.k, call.v):
+        return "they need a page size that is a multiple of 16, and pages of k and v that TMA can address alike"
+    return None
 
 
-@gluon.jit
-def run_passes(
-    role: gl.constexpr, pipes: gl.tuple, turns: gl.tuple, job: Job, item: Item, SIDE: gl.constexpr, S: gl.constexpr
-) -> tuple:
-    """Call `role` for each pass. It returns its new turns."""
-    tile = item.tile
-    sight = sight_of(tile, job.rule, S.mask)
-    if S.backward:
-        q, k, v, dout = job.inputs
-        dq, dk, dv = job.results
-        K: gl.constexpr = gl.constexpr(S.for_keys)
-        if item.for_keys == 0:
-            for member in range(S.heads_per_key):
-                head = tile.head * S.heads_per_key + member
-                turns = role(pipes, turns, job, Pass(tile, sight, head, (q, dout), (k, v), (dq,)), SIDE, S)
-        elif S.width <= 128:
-            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k, v), (q, dout), (dk, dv)), SIDE, K)
+def is_preferred(signature: Signature) -> bool:
+    """This kernel pads the head dims to one width, copies what TMA cannot address, and never splits keys."""
+    call, width = signature.call, _width(signature.call)
+    if 2 * call.q.shape[2] <= width or 2 * call.v.shape[-1] <= width or signature.regime.key_splits > 2:
+        return False
+    if has_terms(call) and not tuning.scores_faster(call, signature.grads is not None, width):
+        return False
+    return all(map(is_describable, (call.q, call.k, call.v)))
+
+
+def plan(signature: Signature) -> Plan:
+    return _Pass(signature)
+
+
+class _Pass:
+    def __init__(self, signature: Signature) -> None:
+        call, backward = signature.call, signature.grads is not None
+        width, device = _width(call), call.q.device
+        if has_terms(call):
+            config = tuning.scoring_config_for(backward, width)
         else:
-            # Two sums this wide do not fit in the registers.
-            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k,), (q, dout), (dv,)), SIDE, K)
-            turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (k, v), (q, dout), (dk,)), SIDE, K)
-    else:
-        q, k, v = job.inputs
-        turns = role(pipes, turns, job, Pass(tile, sight, tile.head, (q,), (k, v), job.results), SIDE, S)
-    return turns
+            config = tuning.config_for(backward, width, signature.regime.is_long)
+        self._operands = Operands(signature, is_describable)
+        self._prologue = Prologue(signature, config.block_n, {"counters": 4 * COUNTER_WORDS.value})
+        self._tables = TableGradients(signature, self._prologue.arguments) if backward else None
+        self._programs = target_of(device).sms * config.ctas_per_sm
+
+        bound, specs = dict(self._prologue.arguments), self._operands.specs
+        page = 0 if call.page_ids is None else call.k.shape[1]
+        streamed = (math.gcd(page, config.block_n), _SWIZZLE_COLUMNS) if page else (config.block_n, width)
+        for name, x in specs.items():
+            block = streamed if name in ("k", "v") else (CONSUMER_ROWS.value, width)
+            bound[name] = describe(TensorDescriptor, name, x, *block, layout=_LAYOUT)
+        # Each of the three warpgroups starts with this many. That of the producer and the storers gives most away.
+        registers = 512 // (3 * config.ctas_per_sm) // 8 * 8
+        transfer_registers = 48 - 8 * config.ctas_per_sm if page else 24
+        traits = Traits(
+            backward=backward,
+            heads_per_key=call.q.shape[1] // call.k.shape[-2],
+            mask=bound["MASK"],
+            scale=bound["SCALE"],
+            has_terms=has_terms(call),
+            width=width,
+            page=page,
+            consumer_registers=(3 * registers - transfer_registers) // 2 // 8 * 8,
+            transfer_registers=transfer_registers,
+            **config._asdict(),
+        )
+        bound |= {"counters": Region("counters", torch.int32), "TRAITS": traits.as_argument()}
+        bound["heads"] = call.k.shape[1] if backward else call.q.shape[1]
+        bound["page_stride"] = call.k.strides[0] // call.k.strides[1] if page else 0
+        kernel = hstu_backward_hopper if backward else hstu_forward_hopper
+        self._launch = kernel.bind(device, CompileOptions(maxnreg=registers), bound)
+
+    def __call__(self, call: Call, results: Any) -> None:
+        given = self._prologue(call, {})
+        self._operands.give(call, results, given)
+        if self._tables is None:
+            self._launch(self._programs, given)
+        else:
+            self._tables.begin(results, given)
+            self._launch(self._programs, given)
+            self._tables.finish(given)
+            self._operands.copy_back(results, given)
 
 
-@gluon.jit
-def first_row(tile: Tile, SIDE: gl.constexpr) -> gl.tensor:
-    """Where a worker's rows begin among the sequence's queries. It has none if that is past the last."""
-    return tile.row + SIDE * WORKER_ROWS
+def _width(call: Call) -> int:
+    return max(64, 1 << (max(call.q.shape[2], call.v.shape[-1]) - 1).bit_length())
 
 
-@gluon.jit
-def walk_from(work: Pass, row: gl.tensor, ROWS: gl.constexpr, S: gl.constexpr) -> Walk:
-    if S.holds_keys:
-        walk = walk_queries(work.sight, row, ROWS, S.step)
-    else:
-        walk = walk_keys(work.sight, work.tile.length - work.tile.queries + row, ROWS, S.step)
-    return walk
-
-
-@gluon.jit
-def streamed_walk(work: Pass, S: gl.constexpr) -> tuple[Walk, gl.tensor]:
-    """The tiles that the loader streams for both workers, and their number."""
-    walk = walk_from(work, work.tile.row, TILE, S)
-    return walk, gl.where(is_blank(work.tile), 0, steps_of(walk))
+def _has_describable_pages(k: Spec, v: Spec) -> bool:
+    """A descriptor of the first page reaches the others if they begin whole rows after it."""
+    if k.shape[1] % 16 or not (is_describable(k) and is_describable(v)):
+        return False
+    rows, rest = divmod(k.strides[0], k.strides[1])
+    return rest == 0 and v.strides[0] == rows * v.strides[1] and k.shape[0] * rows + k.shape[1] <= MAX_ROWS

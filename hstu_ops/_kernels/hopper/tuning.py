@@ -2,47 +2,44 @@
 
 from typing import NamedTuple
 
-from hstu_ops._call import Score
-from hstu_ops._kernels.score.terms import dense_terms
+from hstu_ops._call import Call, dense_terms
 
 
 class Config(NamedTuple):
-    """Fields of `Settings`."""
+    """Fields of `Traits`."""
 
-    step: int
-    held_slots: int
-    stream_slots: int
-    residents: int
+    block_n: int
+    held_stages: int
+    stream_stages: int
+    ctas_per_sm: int
 
 
-# At width 64 the tanh takes as long as the matmuls, and it takes four workers on a processor to keep both busy.
+# At width 64 the tanh takes as long as the matmuls, and it takes four consumers on an SM to keep both busy.
 _FORWARD = {64: Config(64, 2, 9, 2), 128: Config(64, 3, 8, 1), 256: Config(64, 1, 5, 1)}
-# Longer steps wait on fewer barriers, and waste more on the diagonal.
+# Larger blocks wait on fewer barriers, and waste more on the diagonal.
 _LONG_FORWARD = _FORWARD | {128: Config(128, 2, 5, 1)}
-_LONG_FROM = 4096  # a power of two, since replays are kept by max_seq_len's bit length
-# The backward streams and holds through the same descriptors, so its step is always 64.
+# The backward streams and holds through the same descriptors, so its block_n is always 64.
 _BACKWARD = {64: Config(64, 4, 16, 1), 128: Config(64, 4, 6, 1), 256: Config(64, 2, 3, 1)}
 _SCORING_FORWARD = _FORWARD | {64: Config(64, 4, 16, 1)}
 
 
-def config_for(backward: bool, width: int, reach: int) -> Config:
-    """`reach` is about the most keys that a row sees."""
-    return (_BACKWARD if backward else _LONG_FORWARD if reach >= _LONG_FROM else _FORWARD)[width]
+def config_for(backward: bool, width: int, is_long: bool) -> Config:
+    return (_BACKWARD if backward else _LONG_FORWARD if is_long else _FORWARD)[width]
 
 
 def scoring_config_for(backward: bool, width: int) -> Config:
-    """Terms on the score need registers, so steps are short and a processor has one program."""
+    """Terms on the score need registers, so blocks are short and an SM has one program."""
     return (_BACKWARD if backward else _SCORING_FORWARD)[width]
 
 
-def scores_faster(score: Score, backward: bool, width: int) -> bool:
+def scores_faster(call: Call, backward: bool, width: int) -> bool:
     """Than the portable kernels, as `python -m bench.terms` finds.
 
     Those load dense terms ahead of the matmul, and all their warps share one copy of the time bias's long code. The
     narrower the heads, the less the matmuls count.
     """
     if width == 64:
-        return backward and score.time_bias is None and not dense_terms(score) and score.dropout_pr == 0
+        return backward and call.time_bias is None and not dense_terms(call) and call.dropout_pr == 0
     if width == 128:
-        return score.time_bias is None if backward else not dense_terms(score)
+        return call.time_bias is None if backward else not dense_terms(call)
     return True

@@ -18,22 +18,25 @@ BANDED = tl.constexpr(1)  # also a window, full rows, a context, or not causal
 GENERAL = tl.constexpr(2)  # also a global prefix or target groups
 
 
-def mask_kind(call: Call) -> int:
-    mask, batch = call.mask, call.batch
-    if mask.target_group_size > 1 or (mask.global_prefix_len and mask.max_attn_len):
-        return GENERAL.value
-    if mask.max_attn_len or not mask.causal or batch.contextual_seq_len or batch.context_lens is not None:
-        return BANDED.value
-    return CAUSAL.value
+def mask_arguments(call: Call) -> dict[str, int]:
+    """A kernel's MASK, and the fields of `MaskParams`."""
+    kind = CAUSAL
+    if call.target_group_size > 1 or (call.global_prefix_len and call.max_attn_len):
+        kind = GENERAL
+    elif call.max_attn_len or not call.causal or call.contextual_seq_len or call.context_lens is not None:
+        kind = BANDED
+    return {
+        "MASK": kind.value,
+        "causal": int(call.causal),
+        "window": call.max_attn_len,
+        "full_rows": call.min_full_attn_seq_len,
+        "prefix": call.global_prefix_len,
+        "group": call.target_group_size,
+    }
 
 
-def mask_scalars(call: Call) -> tuple[int, ...]:
-    """The fields of `Rule`."""
-    return (int(call.mask.causal), *call.mask[1:])
-
-
-class Rule(NamedTuple):
-    """`Mask`, inside a kernel."""
+class MaskParams(NamedTuple):
+    """What a call says of the mask. They are separate arguments of a kernel, or Triton would compile for each value."""
 
     causal: tl.tensor
     window: tl.tensor
@@ -42,8 +45,8 @@ class Rule(NamedTuple):
     group: tl.tensor
 
 
-class Sight(NamedTuple):
-    """The rule, applied to one sequence."""
+class SequenceMask(NamedTuple):
+    """The mask, applied to one sequence."""
 
     length: tl.tensor
     history: tl.tensor  # where the targets begin
@@ -56,7 +59,7 @@ class Sight(NamedTuple):
 
 
 @triton.jit
-def sight_of(tile: Tile, rule: Rule, KIND: tl.constexpr) -> Sight:
+def mask_of(tile: Tile, params: MaskParams, KIND: tl.constexpr) -> SequenceMask:
     history = tile.history
     context, causal, window, full_from, prefix, group = 0, True, 0, history + 1, 0, 1
     if KIND >= BANDED:
@@ -64,54 +67,54 @@ def sight_of(tile: Tile, rule: Rule, KIND: tl.constexpr) -> Sight:
         whole = history >= tile.context
         history = tl.where(whole, history, 0)
         context = tl.where(whole, tile.context, 0)
-        causal = rule.causal != 0
-        window = tl.minimum(rule.window, tile.length)
-        full_from = tl.where(rule.full_rows > 0, history - rule.full_rows, history + 1)
+        causal = params.causal != 0
+        window = tl.minimum(params.window, tile.length)
+        full_from = tl.where(params.full_rows > 0, history - params.full_rows, history + 1)
         if KIND >= GENERAL:
-            prefix = rule.prefix
-            group = tl.where(whole, tl.minimum(rule.group, tile.length), 1)
-    return Sight(tile.length, history, context, causal, window, full_from, prefix, group)
+            prefix = params.prefix
+            group = tl.where(whole, tl.minimum(params.group, tile.length), 1)
+    return SequenceMask(tile.length, history, context, causal, window, full_from, prefix, group)
 
 
 @triton.jit
-def lowest_rank(sight: Sight) -> tl.tensor:
-    return tl.maximum(sight.context - 1, 0)
+def lowest_rank(mask: SequenceMask) -> tl.tensor:
+    return tl.maximum(mask.context - 1, 0)
 
 
 @triton.jit
-def rank(sight: Sight, position: tl.tensor) -> tl.tensor:
+def rank(mask: SequenceMask, position: tl.tensor) -> tl.tensor:
     """The position itself, except that context rows share their last one and targets their first."""
-    raised = tl.where(sight.context > 0, tl.maximum(position, lowest_rank(sight)), position)
-    return tl.minimum(raised, sight.history)
+    raised = tl.where(mask.context > 0, tl.maximum(position, lowest_rank(mask)), position)
+    return tl.minimum(raised, mask.history)
 
 
 @triton.jit
-def key_interval(sight: Sight, i: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    own = rank(sight, i)
-    windowed = (sight.window > 0) & (own < sight.full_from)
-    first = tl.where(windowed & (own - sight.window > lowest_rank(sight)), own - sight.window, 0)
-    ahead = tl.where(windowed & (sight.window < sight.history - own), own + sight.window + 1, sight.length)
-    end = tl.where(sight.causal | (i >= sight.history), own, ahead)
-    return first, tl.where((sight.context > 0) & (i < sight.context), tl.maximum(end, sight.history), end)
+def key_interval(mask: SequenceMask, i: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    own = rank(mask, i)
+    windowed = (mask.window > 0) & (own < mask.full_from)
+    first = tl.where(windowed & (own - mask.window > lowest_rank(mask)), own - mask.window, 0)
+    ahead = tl.where(windowed & (mask.window < mask.history - own), own + mask.window + 1, mask.length)
+    end = tl.where(mask.causal | (i >= mask.history), own, ahead)
+    return first, tl.where((mask.context > 0) & (i < mask.context), tl.maximum(end, mask.history), end)
 
 
 @triton.jit
-def prefix_end(sight: Sight, i: tl.tensor) -> tl.tensor:
-    _, end = key_interval(sight, i)
-    unwindowed_end = tl.where(sight.causal | (i >= sight.history), end, sight.length)
-    return tl.where(sight.prefix > 0, tl.minimum(sight.prefix, unwindowed_end), 0)
+def prefix_end(mask: SequenceMask, i: tl.tensor) -> tl.tensor:
+    _, end = key_interval(mask, i)
+    unwindowed_end = tl.where(mask.causal | (i >= mask.history), end, mask.length)
+    return tl.where(mask.prefix > 0, tl.minimum(mask.prefix, unwindowed_end), 0)
 
 
 @triton.jit
-def group_start(sight: Sight, i: tl.tensor) -> tl.tensor:
-    return i - tl.maximum(i - sight.history, 0) % sight.group
+def group_start(mask: SequenceMask, i: tl.tensor) -> tl.tensor:
+    return i - tl.maximum(i - mask.history, 0) % mask.group
 
 
 @triton.jit
-def hide_unseen(half: tl.tensor, sight: Sight, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def hide_unseen(half: tl.tensor, mask: SequenceMask, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """Give weight zero to the half scores of keys j that rows i do not see. i and j broadcast to the tile."""
-    first, end = key_interval(sight, i)
-    seen = (j < end) & ((sight.window == 0) | (j >= first))
-    seen |= (j >= group_start(sight, i)) & (j <= i)
-    seen |= (sight.prefix > 0) & (j < prefix_end(sight, i))
+    first, end = key_interval(mask, i)
+    seen = (j < end) & ((mask.window == 0) | (j >= first))
+    seen |= (j >= group_start(mask, i)) & (j <= i)
+    seen |= (mask.prefix > 0) & (j < prefix_end(mask, i))
     return tl.where(seen, half, HIDDEN)

@@ -1,5 +1,5 @@
 """Triton kernels for NVIDIA GPUs from sm_80 on, AMD GPUs and Triton's interpreter."""
 
-from .launch import backward, forward, refusal
+from .plan import is_preferred, plan, refusal
 
-__all__ = ["backward", "forward", "refusal"]
+__all__ = ["is_preferred", "plan", "refusal"]

@@ -2,16 +2,16 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from hstu_ops._kernels.runtime.launcher import Options, launcher
+from hstu_ops._kernels.runtime.launcher import kernel
 
 _ELEMENTS = tl.constexpr(128)
 _SPLITS_AT_ONCE = tl.constexpr(32)
 
 
-@launcher(triton.jit)
-def _add_splits_kernel(partials: tl.tensor, out: tl.tensor, elements: tl.int32, splits: tl.int32) -> None:
+@kernel(triton.jit)
+def hstu_add_splits(partials: tl.tensor, out: tl.tensor, elements: tl.int32, splits: tl.int32) -> None:
+    """Both are contiguous, and small: keys are split only for few queries."""
     element = tl.program_id(0) * _ELEMENTS + tl.arange(0, _ELEMENTS)
     total = tl.zeros([_SPLITS_AT_ONCE, _ELEMENTS], tl.float32)
     for first in range(0, splits, _SPLITS_AT_ONCE):
@@ -20,7 +20,5 @@ def _add_splits_kernel(partials: tl.tensor, out: tl.tensor, elements: tl.int32, 
     tl.store(out + element, tl.sum(total, 0).to(out.dtype.element_ty), element < elements)
 
 
-def add_splits(partials: Tensor, out: Tensor) -> None:
-    """Both are contiguous, and small: keys are split only for few queries."""
-    programs = triton.cdiv(out.numel(), _ELEMENTS.value)
-    _add_splits_kernel(out.get_device(), programs, (partials, out), (out.numel(), partials.shape[0]), (), Options())
+def programs_for_sum(elements: int) -> int:
+    return -(-elements // _ELEMENTS.value)

@@ -1,4 +1,4 @@
-"""The backward kernel: a program finds dk and dv of BLOCK rows, then dq of the same rows.
+"""The backward kernel: a program finds dk and dv of BLOCK_M rows, then dq of the same rows.
 
 Computing the scores twice costs two more matmuls than adding into a shared dq, but needs no atomics and no scratch,
 and is repeatable. Doing both in one program evens out the work, and the second half finds its inputs in L2.
@@ -8,21 +8,21 @@ Where their code is too long for the instruction cache, each half has a launch o
 import triton
 import triton.language as tl
 
-from hstu_ops._kernels.masks.blocks import needs_mask, steps_of, tile_at, walk_keys, walk_queries
-from hstu_ops._kernels.masks.hstu import Rule, hide_unseen, sight_of
-from hstu_ops._kernels.runtime.launcher import launcher
+from hstu_ops._kernels.masks.blocks import block_at, count_steps, key_blocks, needs_mask, query_blocks
+from hstu_ops._kernels.masks.hstu import MaskParams, hide_unseen, mask_of
+from hstu_ops._kernels.runtime.launcher import kernel
 from hstu_ops._kernels.schedule.table import TILE, count_items, is_blank, read_item
 from hstu_ops._kernels.score.activation import silu_and_slope
 from hstu_ops._kernels.score.axes import plain_axes
 from hstu_ops._kernels.score.hook import add_gradients, fetch, hold, rescore
-from hstu_ops._kernels.score.scale import PER_ROW, Scale, key_factor, query_factors
+from hstu_ops._kernels.score.scale import PER_ROW, Scale, gradient_gain, key_factor, query_factors
 from hstu_ops._kernels.score.terms import Terms
 
 from .tile_io import Span, load_tile, operand, store_tile
 
 
-@launcher(triton.jit)
-def backward_kernel(
+@kernel(triton.jit, any_alignment=("scales",))
+def hstu_backward_portable(
     table: tl.tensor,
     scales: tl.tensor,
     terms: Terms,
@@ -56,7 +56,7 @@ def backward_kernel(
     full_rows: tl.int32,
     prefix: tl.int32,
     group: tl.int32,
-    key_heads: tl.int32,
+    heads: tl.int32,
     half_alpha: tl.float32,
     constant_scale: tl.float32,
     QK_DIM: tl.constexpr,
@@ -71,82 +71,84 @@ def backward_kernel(
     PRECISION: tl.constexpr,
     PTX: tl.constexpr,
     TMA: tl.constexpr,
-    BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     FOR_KEYS: tl.constexpr,
     FOR_QUERIES: tl.constexpr,
 ) -> None:
-    item = tl.program_id(0) // (TILE // BLOCK)
-    if item >= count_items(table, key_heads):
+    item = tl.program_id(0) // (TILE // BLOCK_M)
+    if item >= count_items(table, heads):
         return
-    tile = read_item(table, item, key_heads)
-    row = tile.row + tl.program_id(0) % (TILE // BLOCK) * BLOCK
+    tile = read_item(table, item, heads)
+    row = tile.row + tl.program_id(0) % (TILE // BLOCK_M) * BLOCK_M
     if row >= tile.length:
         return
-    sight = sight_of(tile, Rule(causal, window, full_rows, prefix, group), MASK)
+    mask = mask_of(tile, MaskParams(causal, window, full_rows, prefix, group), MASK)
     scale = Scale(scales, constant_scale)
     dtype: tl.constexpr = dq_data.dtype.element_ty
     key_span = Span(tile.start, tile.length, tile.head)
-    own = row + tl.arange(0, BLOCK)[:, None]
-    lanes = tl.arange(0, STEP)
+    own = row + tl.arange(0, BLOCK_M)[:, None]
+    columns = tl.arange(0, BLOCK_N)
 
     if FOR_KEYS:
         # Tiles are keys by queries here, so that the weights feed the next matmul without a transpose.
-        k = load_tile(operand(k_held, k_row, k_head, UNIT), key_span, row, BLOCK, QK_DIM, QK_WIDTH, TMA)
-        v = load_tile(operand(v_held, v_row, v_head, UNIT), key_span, row, BLOCK, V_DIM, V_WIDTH, TMA)
+        k = load_tile(operand(k_held, k_row, k_head, UNIT), key_span, row, BLOCK_M, QK_DIM, QK_WIDTH, TMA)
+        v = load_tile(operand(v_held, v_row, v_head, UNIT), key_span, row, BLOCK_M, V_DIM, V_WIDTH, TMA)
         queries, douts = operand(q_streamed, q_row, q_head, UNIT), operand(dout_streamed, dout_row, dout_head, UNIT)
-        walk = walk_queries(sight, row, BLOCK, STEP)
-        factor = key_factor(scale, tile, walk, lanes, SCALE, dtype)
-        dk = tl.zeros([BLOCK, QK_WIDTH], tl.float32)
-        dv = tl.zeros([BLOCK, V_WIDTH], tl.float32)
+        blocks = query_blocks(mask, row, BLOCK_M, BLOCK_N)
+        factor = key_factor(scale, tile, blocks, columns, SCALE, dtype)
+        gain = gradient_gain(factor, half_alpha, dtype)
+        dk = tl.zeros([BLOCK_M, QK_WIDTH], tl.float32)
+        dv = tl.zeros([BLOCK_M, V_WIDTH], tl.float32)
         for member in range(HEADS_PER_KEY):
             span = Span(tile.start, tile.length, tile.head * HEADS_PER_KEY + member)
-            held, survey = hold(terms, tile, span.head, row, plain_axes(BLOCK, STEP), True)
-            for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
-                at = tile_at(walk, step)
-                fetched, survey = fetch(terms, held, survey, at, True, PTX)
-                q = load_tile(queries, span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
-                dout = load_tile(douts, span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+            held, kinds = hold(terms, tile, span.head, row, plain_axes(BLOCK_M, BLOCK_N), True)
+            for step in range(tl.where(is_blank(tile), 0, count_steps(blocks))):
+                at = block_at(blocks, step)
+                fetched, kinds = fetch(terms, held, kinds, at, True, PTX)
+                q = load_tile(queries, span, at * BLOCK_N, BLOCK_N, QK_DIM, QK_WIDTH, TMA)
+                dout = load_tile(douts, span, at * BLOCK_N, BLOCK_N, V_DIM, V_WIDTH, TMA)
                 half = tl.dot(k, q.T, input_precision=PRECISION) * half_alpha
                 dweights = tl.dot(v, dout.T, input_precision=PRECISION)
                 half = rescore(half, terms, held, fetched, True, PTX)
-                if needs_mask(walk, at):
-                    half = hide_unseen(half, sight, at * STEP + lanes[None, :], own)
-                weights, slope = silu_and_slope(half, FAST_TANH)
+                if needs_mask(blocks, at):
+                    half = hide_unseen(half, mask, at * BLOCK_N + columns[None, :], own)
+                weights, slope = silu_and_slope(half, gain, FAST_TANH)
                 if SCALE == PER_ROW:
-                    relative = query_factors(scale, tile, at * STEP + lanes[None, :], SCALE) * (1.0 / factor)
+                    relative = query_factors(scale, tile, at * BLOCK_N + columns[None, :], SCALE) * (1.0 / factor)
                     weights *= relative
                     slope *= relative
                 dv = tl.dot(weights.to(dtype), dout, dv, input_precision=PRECISION)
                 dk = tl.dot((dweights * slope).to(dtype), q, dk, input_precision=PRECISION)
-        store_tile(operand(dk_data, dk_row, dk_head, UNIT), key_span, row, dk * (factor * half_alpha), QK_DIM)
+        store_tile(operand(dk_data, dk_row, dk_head, UNIT), key_span, row, dk * (factor / gain * half_alpha), QK_DIM)
         store_tile(operand(dv_data, dv_row, dv_head, UNIT), key_span, row, dv * factor, V_DIM)
 
     if FOR_QUERIES:
         keys, values = operand(k_streamed, k_row, k_head, UNIT), operand(v_streamed, v_row, v_head, UNIT)
-        walk = walk_keys(sight, row, BLOCK, STEP)
+        blocks = key_blocks(mask, row, BLOCK_M, BLOCK_N)
+        factors = query_factors(scale, tile, own, SCALE)
+        gain = gradient_gain(factors, half_alpha, dtype)
+        factors /= gain
         for member in range(HEADS_PER_KEY):
             span = Span(tile.start, tile.length, tile.head * HEADS_PER_KEY + member)
-            own_q = load_tile(operand(q_held, q_row, q_head, UNIT), span, row, BLOCK, QK_DIM, QK_WIDTH, TMA)
-            own_dout = load_tile(operand(dout_held, dout_row, dout_head, UNIT), span, row, BLOCK, V_DIM, V_WIDTH, TMA)
-            held, survey = hold(terms, tile, span.head, row, plain_axes(BLOCK, STEP), False)
-            if terms is not None:
-                bias_factors = 0.5 * query_factors(scale, tile, own, SCALE)
-            dq = tl.zeros([BLOCK, QK_WIDTH], tl.float32)
-            for step in range(tl.where(is_blank(tile), 0, steps_of(walk))):
-                at = tile_at(walk, step)
-                fetched, survey = fetch(terms, held, survey, at, False, PTX)
-                seen_k = load_tile(keys, key_span, at * STEP, STEP, QK_DIM, QK_WIDTH, TMA)
-                seen_v = load_tile(values, key_span, at * STEP, STEP, V_DIM, V_WIDTH, TMA)
+            own_q = load_tile(operand(q_held, q_row, q_head, UNIT), span, row, BLOCK_M, QK_DIM, QK_WIDTH, TMA)
+            own_dout = load_tile(operand(dout_held, dout_row, dout_head, UNIT), span, row, BLOCK_M, V_DIM, V_WIDTH, TMA)
+            held, kinds = hold(terms, tile, span.head, row, plain_axes(BLOCK_M, BLOCK_N), False)
+            dq = tl.zeros([BLOCK_M, QK_WIDTH], tl.float32)
+            for step in range(tl.where(is_blank(tile), 0, count_steps(blocks))):
+                at = block_at(blocks, step)
+                fetched, kinds = fetch(terms, held, kinds, at, False, PTX)
+                seen_k = load_tile(keys, key_span, at * BLOCK_N, BLOCK_N, QK_DIM, QK_WIDTH, TMA)
+                seen_v = load_tile(values, key_span, at * BLOCK_N, BLOCK_N, V_DIM, V_WIDTH, TMA)
                 half = tl.dot(own_q, seen_k.T, input_precision=PRECISION) * half_alpha
                 dweights = tl.dot(own_dout, seen_v.T, input_precision=PRECISION)
                 half = rescore(half, terms, held, fetched, False, PTX)
-                if needs_mask(walk, at):
-                    half = hide_unseen(half, sight, own, at * STEP + lanes[None, :])
-                _, slope = silu_and_slope(half, FAST_TANH)
+                if needs_mask(blocks, at):
+                    half = hide_unseen(half, mask, own, at * BLOCK_N + columns[None, :])
+                _, slope = silu_and_slope(half, gain, FAST_TANH)
                 dhalf = dweights * slope
                 dq = tl.dot(dhalf.to(dtype), seen_k, dq, input_precision=PRECISION)
                 if terms is not None:
-                    add_gradients(dhalf * bias_factors, terms, held, fetched, PTX)
-            dq *= query_factors(scale, tile, own, SCALE) * half_alpha
+                    add_gradients(dhalf * (0.5 * factors), terms, held, fetched, PTX)
+            dq *= factors * half_alpha
             store_tile(operand(dq_data, dq_row, dq_head, UNIT), span, row, dq, QK_DIM)

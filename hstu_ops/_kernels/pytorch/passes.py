@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hstu_ops._call import Call, Grads, Score
-from hstu_ops._checks import malformed_values
+from hstu_ops._call import BIASES, Call, Grads
+from hstu_ops._index_values import malformed_values
 from hstu_ops._kernels.pytorch import terms
 from hstu_ops._kernels.pytorch.tiles import Tiles, visible_tiles
+from hstu_ops._private_apis.pytorch import without_autocast
 
 # SiLU and its slope are exactly 0 here, in fp64 too. At -inf both are NaN.
 _LOWEST_SCORE = -1e4
@@ -42,11 +43,10 @@ def _by_kv_head(call: Call, picked: Tensor) -> Tensor:
 
 def _gather_keys(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor]:
     """The tiles' k and v, as `_gather` lays them out."""
-    pages = call.batch.pages
-    if pages is None:
+    if call.page_ids is None or call.page_offsets is None:
         return _gather(call, call.k, tiles.key_rows), _gather(call, call.v, tiles.key_rows)
     page_size = call.k.shape[1]
-    page = pages.page_ids[pages.page_offsets[tiles.sequence, None] + tiles.key_positions // page_size]
+    page = call.page_ids[call.page_offsets[tiles.sequence, None] + tiles.key_positions // page_size]
     slot = tiles.key_positions % page_size
     return _by_kv_head(call, call.k[page, slot]), _by_kv_head(call, call.v[page, slot])
 
@@ -76,26 +76,24 @@ def _score(call: Call, tiles: Tiles) -> _Scored:
     q = _gather(call, call.q, tiles.query_rows).mul_(call.alpha)
     k, v = _gather_keys(call, tiles)
     scores = q @ k.mT
-    by_head, hidden, indices, score = _by_head(call, scores), tiles.hidden, {}, call.score
-    if score is not None:
-        indices = terms.table_indices(score, tiles)
-        for name, index in indices.items():
-            by_head += terms.read_table(getattr(score, name), index)
-        if score.attn_bias is not None:
-            by_head += score.attn_bias[terms.dense_index(score.attn_bias, tiles)]
-        if indices or score.attn_bias is not None:
-            scores.clamp_(min=_LOWEST_SCORE)
-        if score.attn_mask is not None:
-            hidden = hidden | ~score.attn_mask[terms.dense_index(score.attn_mask, tiles)]
-        if score.dropout_pr > 0:
-            hidden = hidden | terms.dropped(score, tiles, call.q.shape[1])
+    by_head, hidden, indices = _by_head(call, scores), tiles.hidden, terms.table_indices(call, tiles)
+    for name, index in indices.items():
+        by_head += terms.read_table(getattr(call, name), index)
+    if call.attn_bias is not None:
+        by_head += call.attn_bias[terms.dense_index(call.attn_bias, tiles)]
+    if indices or call.attn_bias is not None:
+        scores.clamp_(min=_LOWEST_SCORE)
+    if call.attn_mask is not None:
+        hidden = hidden | ~call.attn_mask[terms.dense_index(call.attn_mask, tiles)]
+    if call.dropout_pr > 0:
+        hidden = hidden | terms.dropped(call, tiles)
     visible_bits = hidden.to(torch.int64 if scores.dtype is torch.float64 else torch.int32).sub_(1)
     return _Scored(q, k, v, _zero_hidden(call, scores, visible_bits), visible_bits, indices)
 
 
 def _scale_rows(call: Call, tiles: Tiles, values: Tensor) -> Tensor:
     """Applies, in place, the output's scale and dropout's to values that `_gather` would lay out for q."""
-    kept = 1.0 if call.score is None else 1 - call.score.dropout_pr
+    kept = 1 - call.dropout_pr
     if call.attn_scale is None:
         return values.div_(call.max_seq_len * kept)
     scale = call.attn_scale[tiles.query_rows][:, None, :, None] if call.attn_scale.ndim else call.attn_scale
@@ -103,17 +101,26 @@ def _scale_rows(call: Call, tiles: Tiles, values: Tensor) -> Tensor:
     return values
 
 
-def forward(call: Call) -> Tensor:
-    shape = (*call.q.shape[:2], call.v.shape[-1])
+def _zeroed_total(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where to sum a result: in itself, if it can be."""
+    return (
+        result.zero_()
+        if result.dtype == dtype and result.is_contiguous()
+        else result.new_zeros(result.shape, dtype=dtype)
+    )
+
+
+def forward(call: Call, result: Tensor) -> None:
     if malformed_values(call) is not None:
-        return call.q.new_full(shape, torch.nan)
-    out = call.q.new_zeros(shape, dtype=_compute_dtype(call))
-    with torch._C._DisableAutocast():
+        result.fill_(torch.nan)
+        return
+    out = _zeroed_total(result, _compute_dtype(call))
+    with without_autocast():
         for tiles in visible_tiles(call):
             scored = _score(call, tiles)
             weights = silu(scored.scores, inplace=True)
             _scatter_add(out, tiles.query_rows, _scale_rows(call, tiles, weights @ scored.v))
-    return out.to(call.q.dtype)
+    result.copy_(out)
 
 
 def _add_bias_grads(call: Call, tiles: Tiles, scored: _Scored, dscores: Tensor, totals: dict[str, Tensor]) -> None:
@@ -137,26 +144,21 @@ def _add_bias_grads(call: Call, tiles: Tiles, scored: _Scored, dscores: Tensor, 
 def _bias_totals(call: Call, grads: Grads) -> dict[str, Tensor]:
     """Where to sum each wanted bias gradient. An entry of a table sums millions of pairs, so it takes fp64."""
     table_dtype = torch.float32 if call.q.is_mps else torch.float64
-    wanted = {name: grad for name, grad in grads._asdict().items() if name in Score._fields and grad is not None}
-    return {name: grad if name == "attn_bias" else grad.to(table_dtype) for name, grad in wanted.items()}
+    wanted = {name: grad for name in BIASES if (grad := getattr(grads, name)) is not None}
+    return {name: grad if name == "attn_bias" else _zeroed_total(grad, table_dtype) for name, grad in wanted.items()}
 
 
-def backward(call: Call, dout: Tensor, grads: Grads) -> None:
+def backward(call: Call, grads: Grads) -> None:
     if malformed_values(call) is not None:
-        for grad in grads:
-            if grad is not None:
-                grad.fill_(torch.nan)
+        for grad in grads.results():
+            grad.fill_(torch.nan)
         return
-    dtype = _compute_dtype(call)
-    dq, dk, dv = (
-        grad.zero_() if grad.dtype == dtype and grad.is_contiguous() else grad.new_zeros(grad.shape, dtype=dtype)
-        for grad in grads[:3]
-    )
+    dq, dk, dv = (_zeroed_total(grad, _compute_dtype(call)) for grad in (grads.dq, grads.dk, grads.dv))
     bias_totals = _bias_totals(call, grads)
-    with torch._C._DisableAutocast():
+    with without_autocast():
         for tiles in visible_tiles(call):
             scored = _score(call, tiles)
-            scaled_dout = _scale_rows(call, tiles, _gather(call, dout, tiles.query_rows))
+            scaled_dout = _scale_rows(call, tiles, _gather(call, grads.dout, tiles.query_rows))
             dscores = torch.ops.aten.silu_backward(scaled_dout @ scored.v.mT, scored.scores)
             _zero_hidden(call, dscores, scored.visible_bits)
             weights = silu(scored.scores, inplace=True)

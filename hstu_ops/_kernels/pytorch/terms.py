@@ -3,24 +3,25 @@
 import torch
 from torch import Tensor
 
-from hstu_ops._call import Score
+from hstu_ops._call import Call
 from hstu_ops._kernels.pytorch.tiles import Tiles
 
 _TIME_BUCKET_WIDTH = 0.301
 
 
-def table_indices(score: Score, tiles: Tiles) -> dict[str, Tensor]:
-    """Where each pair reads each bias table, [tiles, queries, keys], by the table's name in `Score` and `Grads`."""
+def table_indices(call: Call, tiles: Tiles) -> dict[str, Tensor]:
+    """Where each pair reads each bias table, [tiles, queries, keys], by the table's name in `Call` and `Grads`."""
     indices = {}
-    if score.position_bias is not None:
-        reach = score.position_bias.shape[1] // 2
+    if call.position_bias is not None:
+        reach = call.position_bias.shape[1] // 2
         distance = tiles.key_positions[:, None] - tiles.query_positions[:, :, None]
         indices["position_bias"] = distance.clamp_(-reach, reach).add_(reach)
-    if score.time_bias is not None:
-        assert score.query_times is not None and score.key_times is not None
-        gap = score.query_times[tiles.query_rows][:, :, None] - score.key_times[tiles.key_rows][:, None]
+    if call.time_bias is not None:
+        assert call.key_times is not None
+        query_times = call.key_times if call.query_times is None else call.query_times
+        gap = query_times[tiles.query_rows][:, :, None] - call.key_times[tiles.key_rows][:, None]
         bucket = gap.double().abs_().clamp_(min=1).log_().div_(_TIME_BUCKET_WIDTH).long()
-        indices["time_bias"] = bucket.clamp_(max=score.time_bias.shape[1] - 1)
+        indices["time_bias"] = bucket.clamp_(max=call.time_bias.shape[1] - 1)
     return indices
 
 
@@ -50,12 +51,12 @@ def _mix(x: Tensor) -> Tensor:
     return x
 
 
-def dropped(score: Score, tiles: Tiles, heads: int) -> Tensor:
+def dropped(call: Call, tiles: Tiles) -> Tensor:
     """Which weights dropout removes, [tiles, heads, queries, keys]. The kernels make the same draw."""
-    assert score.dropout_seed is not None
-    row_seed, key_seed = score.dropout_seed
-    head = torch.arange(heads, dtype=torch.int32, device=row_seed.device)[:, None]
+    assert call.dropout_seed is not None
+    row_seed, key_seed = call.dropout_seed
+    head = torch.arange(call.q.shape[1], dtype=torch.int32, device=row_seed.device)[:, None]
     row_key = _mix(_mix(tiles.query_rows.int() ^ row_seed)[:, None] + head)
     key_key = _mix(tiles.key_positions.int() + key_seed)
     draw = (_mix(row_key[..., None] ^ key_key[:, None, None]) >> 8).bitwise_and_(0xFFFFFF)
-    return draw < round(score.dropout_pr * 2**24)
+    return draw < round(call.dropout_pr * 2**24)

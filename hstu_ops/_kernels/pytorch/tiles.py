@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hstu_ops._call import Call
+from hstu_ops._call import MAX_ROWS, Call, query_offsets_of
 from hstu_ops._kernels.pytorch.visibility import Intervals, visible_intervals
 
 # The side of a tile, by the longest sequence that takes it. Small ones waste less on padding and on the diagonal.
@@ -49,9 +49,8 @@ class _Sequences(NamedTuple):
 
 
 def _sequences(call: Call) -> _Sequences:
-    batch = call.batch
-    key_offsets = batch.seq_offsets.long()
-    query_offsets = key_offsets if batch.delta_offsets is None else batch.delta_offsets.long()
+    key_offsets = call.seq_offsets.long()
+    query_offsets = query_offsets_of(call).long()
     length = key_offsets.diff()
     return _Sequences(
         number=torch.arange(len(length), device=length.device),
@@ -60,11 +59,11 @@ def _sequences(call: Call) -> _Sequences:
         query_stop=query_offsets[1:],
         queries=query_offsets.diff(),
         context=(
-            torch.full_like(length, batch.contextual_seq_len)
-            if batch.context_lens is None
-            else torch.minimum(batch.context_lens, length + 1)
+            torch.full_like(length, min(call.contextual_seq_len, MAX_ROWS))
+            if call.context_lens is None
+            else torch.minimum(call.context_lens, length + 1)
         ),
-        targets=torch.zeros_like(length) if batch.num_targets is None else batch.num_targets.long(),
+        targets=torch.zeros_like(length) if call.num_targets is None else call.num_targets.long(),
     )
 
 
@@ -86,13 +85,12 @@ def _key_tile_runs(intervals: Intervals, positions: Tensor, side: int) -> tuple[
 
 def _hidden(call: Call, intervals: Intervals, positions: Tensor, keys: Tensor) -> Tensor:
     """`intervals` and `positions` are [tiles, queries, 1], and `keys` is [tiles, 1, keys]."""
-    batch, mask = call.batch, call.mask
     hidden = keys >= intervals.stop
-    if mask.max_attn_len:
+    if call.max_attn_len:
         hidden |= keys < intervals.start
-        if mask.global_prefix_len:
+        if call.global_prefix_len:
             hidden &= keys >= intervals.prefix_stop
-    if batch.num_targets is not None or batch.context_lens is not None or batch.contextual_seq_len:
+    if call.num_targets is not None or call.context_lens is not None or call.contextual_seq_len:
         hidden &= (keys < intervals.group_start) | (keys > positions)
     return hidden
 
@@ -108,7 +106,7 @@ def _tiles_of_shape(call: Call, sequences: _Sequences, query_side: int, key_side
     is_spare = slots >= blocks.length
     positions = torch.minimum(slots, blocks.length - 1)
     rows = blocks.query_stop - blocks.length + positions
-    intervals = visible_intervals(call.mask, positions, blocks.length, blocks.context, blocks.targets)
+    intervals = visible_intervals(call, positions, blocks.length, blocks.context, blocks.targets)
 
     # The tiles are quadratic in number, so each step finds its own from these running totals.
     run_starts, run_counts = _key_tile_runs(intervals, positions, key_side)

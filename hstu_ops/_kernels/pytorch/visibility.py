@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hstu_ops._call import MAX_ROWS, Mask
+from hstu_ops._call import MAX_ROWS, Call
 
 
 class Intervals(NamedTuple):
@@ -20,7 +20,7 @@ class Intervals(NamedTuple):
     group_start: Tensor
 
 
-def visible_intervals(mask: Mask, position: Tensor, length: Tensor, context: Tensor, targets: Tensor) -> Intervals:
+def visible_intervals(call: Call, position: Tensor, length: Tensor, context: Tensor, targets: Tensor) -> Intervals:
     """All tensors are int64, and broadcast to the shape of `position`."""
     history_stop = length - targets
     is_target = position >= history_stop
@@ -35,16 +35,16 @@ def visible_intervals(mask: Mask, position: Tensor, length: Tensor, context: Ten
         return torch.where(of_rank > top, length, torch.where(of_rank > 0, of_rank + shift, 0))
 
     def stop_within(reach: Tensor | int) -> Tensor:
-        stop = position + 1 if mask.causal else first_position(rank + reach + 1)
+        stop = position + 1 if call.causal else first_position(rank + reach + 1)
         stop = torch.where(is_context, torch.maximum(stop, history_stop), stop)
         return torch.where(is_target, history_stop, stop).masked_fill_(is_short, 0)
 
-    reach: Tensor | int = mask.max_attn_len or MAX_ROWS
-    if mask.min_full_attn_seq_len:
-        reach = torch.where(rank >= top - mask.min_full_attn_seq_len, MAX_ROWS, reach)
-    in_group = (position - history_stop) % mask.target_group_size
+    reach: Tensor | int = min(call.max_attn_len, MAX_ROWS) or MAX_ROWS
+    if call.min_full_attn_seq_len:
+        reach = torch.where(rank >= top - min(call.min_full_attn_seq_len, MAX_ROWS), MAX_ROWS, reach)
+    in_group = (position - history_stop) % call.target_group_size
     return Intervals(
-        prefix_stop=stop_within(MAX_ROWS).clamp_(max=mask.global_prefix_len),
+        prefix_stop=stop_within(MAX_ROWS).clamp_(max=call.global_prefix_len),
         start=first_position(rank - reach).masked_fill_(is_short, 0),
         stop=stop_within(reach),
         group_start=torch.where(is_target & ~is_short, position - in_group, position),

@@ -1,11 +1,13 @@
 """Triton kernels for all that a layer does row by row, each in one pass over memory.
 
-A program takes tiles of ROWS rows by one normalised group of WIDTH columns, padded to BLOCK. The backward kernels
+A program takes tiles of BLOCK_M rows by one normalised group of WIDTH columns, padded to BLOCK_D. The backward kernels
 work the mean, the variance and the dropout draw out again, so the forward saves none of them.
 """
 
 import triton
 import triton.language as tl
+
+from hstu_ops._kernels.runtime.launcher import kernel
 
 from .operands import NORM_EPS
 
@@ -19,12 +21,12 @@ _PHILOX_ROUNDS = tl.constexpr(7)  # the fewest that pass BigCrush (Salmon et al.
 
 @triton.jit
 def _tile(
-    index: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    index: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's rows, the columns of this program's group, and which of their pairs exist."""
-    row = (index * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    lane = tl.arange(0, BLOCK)[None, :]
-    return row, tl.broadcast_to(tl.program_id(1) * WIDTH + lane, (ROWS, BLOCK)), (row < rows) & (lane < WIDTH)
+    row = (index * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    within = tl.arange(0, BLOCK_D)[None, :]
+    return row, tl.broadcast_to(tl.program_id(1) * WIDTH + within, (BLOCK_M, BLOCK_D)), (row < rows) & (within < WIDTH)
 
 
 @triton.jit
@@ -33,21 +35,21 @@ def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_parameter(parameter: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    lane = tl.arange(0, BLOCK)[None, :]
-    return _load(parameter + tl.program_id(1) * WIDTH + lane, lane < WIDTH)
+def _load_parameter(parameter: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
+    within = tl.arange(0, BLOCK_D)[None, :]
+    return _load(parameter + tl.program_id(1) * WIDTH + within, within < WIDTH)
 
 
 @triton.jit
 def _store_partial_sums(
-    sums: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    sums: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> None:
     """Fill this program's part of [programs, 2, columns]. Atomics would make the gradients vary between runs."""
-    lane = tl.arange(0, BLOCK)
+    within = tl.arange(0, BLOCK_D)
     columns = tl.num_programs(1) * WIDTH
-    place = sums + tl.program_id(0) * 2 * columns + tl.program_id(1) * WIDTH + lane
-    tl.store(place, tl.sum(dweight, 0), lane < WIDTH)
-    tl.store(place + columns, tl.sum(dbias, 0), lane < WIDTH)
+    place = sums + tl.program_id(0) * 2 * columns + tl.program_id(1) * WIDTH + within
+    tl.store(place, tl.sum(dweight, 0), within < WIDTH)
+    tl.store(place + columns, tl.sum(dbias, 0), within < WIDTH)
 
 
 @triton.jit
@@ -73,86 +75,86 @@ def _dropout_factor(
     scale: tl.tensor,
     row: tl.tensor,
     PART: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
     """0 or `scale` for each element of a tile. A word per element would make the kernels compute-bound."""
     if seed is None:
         factor = tl.full((1, 1), 1.0, tl.float32)
     else:
-        zero = tl.zeros((ROWS, BLOCK // _DRAWS_PER_CALL), tl.int32)
-        call = tl.arange(0, BLOCK // _DRAWS_PER_CALL)[None, :]
+        zero = tl.zeros((BLOCK_M, BLOCK_D // _DRAWS_PER_CALL), tl.int32)
+        call = tl.arange(0, BLOCK_D // _DRAWS_PER_CALL)[None, :]
         counter = zero + row.to(tl.int32), zero + call, zero + tl.program_id(1), zero + PART
         w0, w1, w2, w3 = tl.philox(tl.load(seed), counter[0], counter[1], counter[2], counter[3], _PHILOX_ROUNDS)
         words = tl.join(tl.join(w0, w1), tl.join(w2, w3))
-        draws = tl.reshape(tl.join(words & 0xFFFF, words >> 16), (ROWS, BLOCK)).to(tl.int32)
+        draws = tl.reshape(tl.join(words & 0xFFFF, words >> 16), (BLOCK_M, BLOCK_D)).to(tl.int32)
         factor = tl.where(draws >= threshold, scale, 0.0)
     return factor
 
 
-@triton.jit(do_not_specialize=["rows"])
-def norm_forward(
+@kernel(triton.jit)
+def hstu_norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     normed: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.int32,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    row, column, inside = _tile(tl.program_id(0), rows, WIDTH, ROWS, BLOCK)
+    row, column, inside = _tile(tl.program_id(0), rows, WIDTH, BLOCK_M, BLOCK_D)
     place = row * WIDTH + column
     standard, _ = _standardize(_load(x + place, inside), inside, WIDTH)
     tl.store(normed + place, standard * _load(weight + column, inside) + _load(bias + column, inside), inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def norm_backward(
+@kernel(triton.jit)
+def hstu_norm_backward(
     dnormed: tl.tensor,
     dresidual: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
     dx: tl.tensor,
     sums: tl.tensor,
-    rows: tl.tensor,
+    rows: tl.int32,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     """The gradient of x through the norm, plus the one that came along the residual connection."""
-    gain = _load_parameter(weight, WIDTH, BLOCK)
-    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
-    dbias = tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
-        row, column, inside = _tile(index, rows, WIDTH, ROWS, BLOCK)
+    gain = _load_parameter(weight, WIDTH, BLOCK_D)
+    dweight = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    dbias = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for index in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.num_programs(0)):
+        row, column, inside = _tile(index, rows, WIDTH, BLOCK_M, BLOCK_D)
         place = row * WIDTH + column
         grad, residual = _load(dnormed + place, inside), _load(dresidual + place, inside)
         standard, inverse_std = _standardize(_load(x + place, inside), inside, WIDTH)
         tl.store(dx + place, residual + _standardize_backward(grad * gain, standard, inverse_std, WIDTH), inside)
         dweight += grad * standard
         dbias += grad
-    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK)
+    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK_D)
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
-def gate_forward(
+@kernel(triton.jit)
+def hstu_gate_forward(
     u: tl.tensor,
     attended: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     gated: tl.tensor,
     seed: tl.tensor | None,
-    threshold: tl.tensor,
-    scale: tl.tensor,
-    rows: tl.tensor,
+    threshold: tl.int32,
+    scale: tl.float32,
+    rows: tl.int32,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     """gated = dropout(concat(silu(u), attended, silu(u) * norm(attended)))."""
-    row, column, inside = _tile(tl.program_id(0), rows, WIDTH, ROWS, BLOCK)
+    row, column, inside = _tile(tl.program_id(0), rows, WIDTH, BLOCK_M, BLOCK_D)
     raw, values = _load(u + row * COLUMNS + column, inside), _load(attended + row * COLUMNS + column, inside)
     gate = raw * tl.sigmoid(raw)
     standard, _ = _standardize(values, inside, WIDTH)
@@ -161,12 +163,12 @@ def gate_forward(
     first = gated + row * (3 * COLUMNS) + column
     parts = gate, values, gate * normed
     for part in tl.static_range(3):
-        factor = _dropout_factor(seed, threshold, scale, row, part, ROWS, BLOCK)
+        factor = _dropout_factor(seed, threshold, scale, row, part, BLOCK_M, BLOCK_D)
         tl.store(first + part * COLUMNS, parts[part] * factor, inside)
 
 
-@triton.jit(do_not_specialize=["rows", "threshold"])
-def gate_backward(
+@kernel(triton.jit)
+def hstu_gate_backward(
     dgated: tl.tensor,
     u: tl.tensor,
     attended: tl.tensor,
@@ -177,20 +179,20 @@ def gate_backward(
     sums: tl.tensor,
     du_stride: tl.tensor,
     seed: tl.tensor | None,
-    threshold: tl.tensor,
-    scale: tl.tensor,
-    rows: tl.tensor,
+    threshold: tl.int32,
+    scale: tl.float32,
+    rows: tl.int32,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """The gradients of `gate_forward`. Its result, which the output weight's gradient needs, overwrites `dgated`."""
-    gain, shift = _load_parameter(weight, WIDTH, BLOCK), _load_parameter(bias, WIDTH, BLOCK)
-    dweight = tl.zeros((ROWS, BLOCK), tl.float32)
-    dbias = tl.zeros((ROWS, BLOCK), tl.float32)
-    for index in range(tl.program_id(0), tl.cdiv(rows, ROWS), tl.num_programs(0)):
-        row, column, inside = _tile(index, rows, WIDTH, ROWS, BLOCK)
+    """The gradients of the gate. Its result, which the output weight's gradient needs, overwrites `dgated`."""
+    gain, shift = _load_parameter(weight, WIDTH, BLOCK_D), _load_parameter(bias, WIDTH, BLOCK_D)
+    dweight = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    dbias = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for index in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.num_programs(0)):
+        row, column, inside = _tile(index, rows, WIDTH, BLOCK_M, BLOCK_D)
         first = dgated + row * (3 * COLUMNS) + column
         raw, values = _load(u + row * COLUMNS + column, inside), _load(attended + row * COLUMNS + column, inside)
         dgate, dvalues = _load(first, inside), _load(first + COLUMNS, inside)
@@ -203,20 +205,20 @@ def gate_backward(
         # Where several threads hold one element, all must have read it before one overwrites it.
         tl.debug_barrier()
 
-        factor = _dropout_factor(seed, threshold, scale, row, 2, ROWS, BLOCK)
+        factor = _dropout_factor(seed, threshold, scale, row, 2, BLOCK_M, BLOCK_D)
         tl.store(first + 2 * COLUMNS, gate * normed * factor, inside)
         dproduct *= factor
         dnormed = dproduct * gate
         dweight += dnormed * standard
         dbias += dnormed
 
-        factor = _dropout_factor(seed, threshold, scale, row, 0, ROWS, BLOCK)
+        factor = _dropout_factor(seed, threshold, scale, row, 0, BLOCK_M, BLOCK_D)
         tl.store(first, gate * factor, inside)
         slope = sigmoid + gate * (1.0 - sigmoid)
         tl.store(du + row * du_stride + column, (dgate * factor + dproduct * normed) * slope, inside)
 
-        factor = _dropout_factor(seed, threshold, scale, row, 1, ROWS, BLOCK)
+        factor = _dropout_factor(seed, threshold, scale, row, 1, BLOCK_M, BLOCK_D)
         tl.store(first + COLUMNS, values * factor, inside)
         dvalues = dvalues * factor + _standardize_backward(dnormed * gain, standard, inverse_std, WIDTH)
         tl.store(dattended + row * COLUMNS + column, dvalues, inside)
-    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK)
+    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK_D)

@@ -9,35 +9,32 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from hstu_ops._call import MAX_ROWS
+from hstu_ops._kernels.signature import Spec
+
+from .arguments import Described
 
 _SPAN = tl.constexpr(MAX_ROWS)
 _LONGEST_AXIS = 0x7FFF0000
 _WRAP_STRIDE = 2**64 // MAX_ROWS
 
 
-def is_describable(x: Tensor) -> bool:
-    """Whether TMA can address x: it takes addresses and positive strides in whole 16 bytes."""
-    row, head, column = x.stride()
-    if x.shape[1] == 1:
+def is_describable(x: Spec) -> bool:
+    """Whether TMA can address x, or its first page: it takes addresses and positive strides in whole 16 bytes."""
+    row, head, column = x.strides[-3:]
+    if x.shape[-2] == 1:
         head = row
-    misaligned = (x.data_ptr() | (row | head) * x.element_size()) % 16
-    return column == 1 and not misaligned and 0 < row < _WRAP_STRIDE and 0 < head < _WRAP_STRIDE
+    is_aligned = x.is_aligned and (row | head) * x.dtype.itemsize % 16 == 0
+    return column == 1 and is_aligned and 0 < row < _WRAP_STRIDE and 0 < head < _WRAP_STRIDE
 
 
-def describe(kind: Any, x: Tensor, rows: int, columns: int) -> Any:
-    """Make a Triton or Gluon `TensorDescriptor` for tiles of one head of x."""
-    _, heads, dim = x.shape
-    row, head, _ = x.stride()
-    # The constructor repeats is_describable's checks, and takes longer than a launch.
-    descriptor = object.__new__(kind)
-    descriptor.base = x
-    descriptor.shape = [_LONGEST_AXIS, _LONGEST_AXIS, heads, MAX_ROWS, dim]
-    descriptor.strides = [_WRAP_STRIDE - row, row, head if heads > 1 else row, row, 1]
-    descriptor.block_shape = [1, 1, 1, rows, columns]
-    return descriptor
+def describe(kind: type, name: str, x: Spec, rows: int, columns: int, **fields: Any) -> Described:
+    """A Triton or Gluon `TensorDescriptor` for tiles of one head of x."""
+    (heads, dim), (row, head, _) = x.shape[-2:], x.strides[-3:]
+    fields["shape"] = [_LONGEST_AXIS, _LONGEST_AXIS, heads, MAX_ROWS, dim]
+    fields["strides"] = [_WRAP_STRIDE - row, row, head if heads > 1 else row, row, 1]
+    return Described(name, kind, fields | {"block_shape": [1, 1, 1, rows, columns]})
 
 
 @triton.jit

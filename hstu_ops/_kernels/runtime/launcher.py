@@ -1,136 +1,143 @@
-"""Launch a kernel without Triton's per-call inspection of every argument, which costs more than the launch."""
+"""Kernels, and their launches: bound once by a plan, then made many times without Triton's work on each argument."""
 
+import functools
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from .target import INTERPRETED
+from hstu_ops._private_apis.pytorch import current_cuda_device, current_cuda_stream
+from hstu_ops._private_apis.triton import binary_of, has_launch_hooks, hash_callees_first
+
+from .arguments import Given, with_values
+from .driver import DirectLaunch, Mismatch, getter_of
 
 _SCALAR_TYPES = (tl.int32, tl.int64, tl.float32)
-_ON_AMD = torch.version.hip is not None
+_MOST_PROGRAMS = 2**31 - 1
 
 
-class Options(NamedTuple):
+class CompileOptions(NamedTuple):
     num_warps: int = 4
     num_stages: int = 1
     maxnreg: int | None = None
 
     def as_keywords(self) -> dict[str, int]:
         given = {name: value for name, value in self._asdict().items() if value is not None}
-        return given | {"enable_fp_fusion": True}
-
-
-class Launch(NamedTuple):
-    kernel: Any  # the jit function
-    compiled: Any
-    programs: int
-    operands: tuple[Any, ...]
-    scalars: tuple[float, ...]
+        # Hashes, differences of times and ragged descriptors wrap round on purpose, which TRITON_DEBUG would stop.
+        return given | {"enable_fp_fusion": True, "sanitize_overflow": False}
 
 
 class _ThreadState(threading.local):
-    launches: list[Launch] | None = None
     has_context = False
 
 
 _thread = _ThreadState()
 
 
-@contextmanager
-def recording() -> Iterator[list[Launch]]:
-    """Collect the launches that this thread makes inside the block."""
-    launches = _thread.launches = []
-    try:
-        yield launches
-    finally:
-        _thread.launches = None
+class Kernel:
+    """A jit function. Parameters annotated with a scalar type are never specialised, so no size causes a compile."""
 
+    def __init__(self, jit: Callable[..., Any], any_alignment: tuple[str, ...], function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters
+        scalars = [name for name, each in parameters.items() if any(each.annotation is t for t in _SCALAR_TYPES)]
+        self.names = tuple(parameters)
+        self.function = jit(function, do_not_specialize=scalars, do_not_specialize_on_alignment=any_alignment)
 
-class Launcher:
-    """A kernel whose parameters are operands, then scalars, then constexprs.
+    def bind(self, device: torch.device, options: CompileOptions, bound: dict[str, Any], grid_y: int = 1) -> "Launch":
+        """Take the kernel's arguments from `bound`. Those that it lacks will be given to each launch."""
+        return Launch(self, device, options, {name: bound.get(name, Given(name)) for name in self.names}, grid_y)
 
-    Operands are tensors, TMA descriptors, tuples or None. Scalars are annotated with their Triton type and never
-    specialised, so no length or stride causes a compile. A descriptor's block shape must follow from the constexprs.
-    """
-
-    def __init__(self, jit: Callable[..., Any], function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters.values()
-        scalars = [p.name for p in parameters if any(p.annotation is kind for kind in _SCALAR_TYPES)]
-        self.kernel = jit(function, do_not_specialize=scalars)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
-
-    def __call__(
-        self,
-        device: int,
-        programs: int,
-        operands: tuple[Any, ...],
-        scalars: tuple[float, ...],
-        constants: tuple[Any, ...],
-        options: Options,
-    ) -> None:
-        if not _thread.has_context and device >= 0:
-            # A new thread has no CUDA context until it does device work, and TMA descriptors cannot be encoded without.
-            torch.zeros(1, device=device)
-            _thread.has_context = True
-        traits: list[Any] = [device, constants, options]
-        arguments = []
-        reusable = not INTERPRETED and device >= 0 and torch._C._cuda_getDevice() == device
-        for operand in operands:
-            if isinstance(operand, Tensor):
-                address = operand.data_ptr()
-                traits += (operand.dtype, address % 16 == 0)
-                if _ON_AMD:  # where Triton uses 32-bit offsets into smaller buffers
-                    traits.append(operand.untyped_storage().nbytes() < 2**31)
-                operand = address
-            elif operand is None:
-                traits.append(None)
-            elif isinstance(operand, tuple):
-                traits.append(_traits_of(operand))
-            else:
-                traits.append(operand.base.dtype)
-            arguments.append(operand)
-        key = tuple(traits)
-        compiled = self._compiled.get(key) if reusable else None
-        if compiled is None:
-            _hash_callees_first(self.kernel)
-            compiled = self.run_through_triton(device, programs, (*operands, *scalars, *constants), options)
-            if reusable:
-                self._compiled[key] = compiled
-        else:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            head = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
-            compiled.run(*head, *arguments, *scalars, *constants)
-        if _thread.launches is not None:
-            _thread.launches.append(Launch(self.kernel, compiled, programs, operands, scalars))
-
-    def run_through_triton(self, device: int, programs: int, arguments: tuple[Any, ...], options: Options) -> Any:
+    def run_through_triton(
+        self, device: int, grid: tuple[int, int], arguments: dict[str, Any], options: CompileOptions
+    ) -> Any:
+        """The public path. Returns the compiled kernel."""
         with torch.cuda.device(device):
-            return self.kernel[(programs,)](*arguments, **options.as_keywords())
+            if not _thread.has_context and device >= 0:
+                # A new thread has no CUDA context until it does device work, and TMA descriptors need one.
+                torch.zeros(1, device=device)
+                _thread.has_context = True
+            return self.function[grid](**arguments, **options.as_keywords())
 
 
-def _traits_of(member: Any) -> Any:
-    """All that Triton may specialise on in a tuple. Unlike scalars, its integers cannot opt out."""
-    if isinstance(member, tuple):
-        return tuple(map(_traits_of, member))
-    if isinstance(member, Tensor):
-        return member.dtype, member.data_ptr() % 16 == 0, _ON_AMD and member.untyped_storage().nbytes() < 2**31
-    return float if isinstance(member, float) else (member == 1, member % 16 == 0, -(2**31) <= member < 2**31)
+def kernel(jit: Callable[..., Any], any_alignment: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Kernel]:
+    """Decorate an entry point, in place of `jit`. Pointers in `any_alignment` cause no compile if they are slices."""
+    return functools.partial(Kernel, jit, any_alignment)
 
 
-def _hash_callees_first(function: Any) -> None:
-    """Before Triton 3.9, a kernel's key in the disk cache depends on which of its callees other kernels have used."""
-    if getattr(function, "hash", "") is None:  # a jit function that has no key yet
-        for name in function.fn.__code__.co_names:
-            _hash_callees_first(function.fn.__globals__.get(name))
-        _ = function.cache_key
+def _placeholders(argument: Any) -> Iterator[Given]:
+    if isinstance(argument, Given):
+        yield argument
+    elif isinstance(argument, tuple):
+        for member in argument:
+            yield from _placeholders(member)
 
 
-def launcher(jit: Callable[..., Any]) -> Callable[[Callable[..., None]], Launcher]:
-    """Decorate a kernel's entry point, in place of `triton.jit` or `gluon.jit`."""
-    return lambda function: Launcher(jit, function)
+class Launch:
+    """The first launch goes through Triton, which compiles. Later ones go straight to the driver, where they may."""
+
+    def __init__(
+        self, kernel: Kernel, device: torch.device, options: CompileOptions, bound: dict[str, Any], grid_y: int
+    ) -> None:
+        self._kernel, self._options, self._bound, self._grid_y = kernel, options, bound, grid_y
+        self._device = device.index if device.type == "cuda" else -1
+        self._tensors_of: Any = None
+        # By which addresses are aligned, since Triton compiles for that.
+        self._direct: dict[tuple[bool, ...], DirectLaunch] = {}
+        self._compiled: list[Any] = []  # which own the functions that those launch
+
+    def __call__(self, programs: int, given: dict[str, Any]) -> None:
+        if programs > _MOST_PROGRAMS:
+            raise ValueError(f"this call needs {programs} programs, and a GPU takes {_MOST_PROGRAMS}: split the batch")
+        alignment = None
+        if self._tensors_of is not None:
+            addresses = [tensor.data_ptr() for tensor in self._tensors_of(given)]
+            alignment = () if math.gcd(16, *addresses) == 16 else _alignment(addresses)
+            if (direct := self._direct.get(alignment)) is not None and not has_launch_hooks():
+                device = self._device
+                if current_cuda_device() == device:
+                    error = direct.run(programs, current_cuda_stream(device), addresses, given)
+                else:
+                    with torch.cuda.device(device):
+                        error = direct.run(programs, current_cuda_stream(device), addresses, given)
+                # After an error, Triton's launch binds a context to a new thread, or else says what is wrong.
+                if not error:
+                    return
+        compiled = self.through_triton(programs, given)
+        if self._device >= 0 and alignment not in self._direct:
+            self._keep(compiled, given)
+
+    def through_triton(self, programs: int, given: dict[str, Any]) -> Any:
+        hash_callees_first(self._kernel.function)
+        arguments = {name: with_values(argument, given) for name, argument in self._bound.items()}
+        return self._kernel.run_through_triton(self._device, (programs, self._grid_y), arguments, self._options)
+
+    def pack(self, compiled: Any, given: dict[str, Any]) -> tuple[list[str], DirectLaunch]:
+        """The names of the tensors whose addresses a direct launch takes, and that launch."""
+        names = dict.fromkeys(each.name for each in _placeholders(tuple(self._bound.values())))
+        tensors = [name for name in names if isinstance(given[name], Tensor)]
+        with torch.cuda.device(self._device):
+            return tensors, DirectLaunch(binary_of(compiled), self._grid_y, self._bound, tensors, given)
+
+    def _keep(self, compiled: Any, given: dict[str, Any]) -> None:
+        from .probe import distrust_direct_launches, trusts_direct_launches  # which launches a kernel of its own
+
+        if compiled is None or not trusts_direct_launches(self._device):
+            return
+        try:
+            tensors, direct = self.pack(compiled, given)
+        except Mismatch as mismatch:
+            distrust_direct_launches(self._device, str(mismatch))
+            return
+        self._compiled.append(compiled)
+        self._direct[_alignment([given[name].data_ptr() for name in tensors])] = direct
+        self._tensors_of = getter_of(tensors)
+
+
+def _alignment(addresses: list[int]) -> tuple[bool, ...]:
+    aligned = tuple([address % 16 == 0 for address in addresses])
+    return () if all(aligned) else aligned

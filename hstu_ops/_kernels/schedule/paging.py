@@ -9,7 +9,7 @@ _ID_CHUNK = tl.constexpr(4096)
 
 
 class Paging(NamedTuple):
-    """`Pages`, inside a kernel."""
+    """A call's page table."""
 
     page_ids: tl.tensor
     page_offsets: tl.tensor

@@ -24,15 +24,15 @@ def silu_and_excess(half: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def silu_and_slope(half: tl.tensor, FAST_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the weight and its derivative by `half`. The compiler drops whichever the caller does not use."""
+def silu_and_slope(half: tl.tensor, gain: tl.tensor, FAST_TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the weight, and its derivative by `half` times `gain`. The compiler drops whichever is not used."""
     if FAST_TANH:
         weight, excess = silu_and_excess(half)
-        slope = excess + 1.0
+        slope = excess * gain + gain
     else:
         decay = tl.exp(-2.0 * tl.abs(half))
         inverse = 2.0 / (1.0 + decay)
         gate = tl.where(half < 0, decay * inverse, inverse)
         weight = half * gate
-        slope = gate + half * (decay * inverse * inverse)
+        slope = (gate + half * (decay * inverse * inverse)) * gain
     return weight, slope

@@ -13,5 +13,5 @@ class Axes(NamedTuple):
 
 
 @triton.jit
-def plain_axes(BLOCK: tl.constexpr, STEP: tl.constexpr) -> Axes:
-    return Axes(tl.arange(0, BLOCK), tl.arange(0, STEP), tl.arange(0, 32))
+def plain_axes(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Axes:
+    return Axes(tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, 32))

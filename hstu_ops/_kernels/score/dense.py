@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from hstu_ops._kernels.runtime.arguments import Given
 from hstu_ops._kernels.schedule.table import Tile
 
 
@@ -18,10 +18,9 @@ class Dense(NamedTuple):
     key_stride: tl.tensor
 
 
-def describe_dense(x: Tensor | None) -> Dense | tuple[()]:
-    if x is None:
-        return ()
-    return Dense(x, x.shape[3], *(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)))
+def describe_dense(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Dense:
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    return Dense(Given(name), shape[3], *strides)
 
 
 @triton.jit
@@ -40,4 +39,4 @@ def load_dense(x: Dense, tile: Tile, head: tl.tensor, i: tl.tensor, j: tl.tensor
 @triton.jit
 def add_dense(x: Dense, tile: Tile, head: tl.tensor, i: tl.tensor, j: tl.tensor, values: tl.tensor) -> None:
     addresses, inside = _addresses(x, tile, head, i, j)
-    tl.atomic_add(addresses, tl.where(j < tile.length, values, 0.0), inside, sem="relaxed")
+    tl.atomic_add(addresses, tl.where(j < tile.length, values, 0.0).to(x.data.dtype.element_ty), inside, sem="relaxed")

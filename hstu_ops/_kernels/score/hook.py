@@ -1,8 +1,8 @@
 """The score hook: all that a kernel knows of the terms. With `terms` None, it generates no code.
 
 A kernel calls `hold` for its block of rows. For each streamed tile it calls `fetch` before the matmul ends, which hides
-the loads' latency, and `rescore` after it. It hands the survey from one call to the next. The held rows are queries, or
-keys if KEYS_HELD. Gluon calls this too, so all indices must come from `Axes`.
+the loads' latency, and `rescore` after it. It hands the tiles' kinds from one call to the next. The held rows are
+queries, or keys if KEYS_HELD. Gluon calls this too, so all indices must come from `Axes`.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import triton.language as tl
 
 from hstu_ops._kernels.schedule.table import Tile
 
+from .accumulators import headroom
 from .activation import HIDDEN
 from .axes import Axes
 from .dense import add_dense, load_dense
@@ -19,7 +20,7 @@ from .dropout import is_kept, read_seed
 from .position import add_position_gradient, position_bias
 from .tables import halved
 from .terms import Terms
-from .time import Survey, TileTimes, add_time_bias, add_time_gradient, held_times, no_survey, tile_times
+from .time import BlockKinds, TileTimes, add_time_bias, add_time_gradient, held_times, no_kinds, tile_times
 
 
 class Held(NamedTuple):
@@ -29,6 +30,7 @@ class Held(NamedTuple):
     axes: Axes
     times: tl.tensor
     seed: tl.tuple
+    headroom: tl.tensor  # of the tables' gradients
 
 
 class Fetched(NamedTuple):
@@ -40,20 +42,24 @@ class Fetched(NamedTuple):
 @triton.jit
 def hold(
     terms: Terms, tile: Tile, head: tl.tensor, first: tl.tensor, axes: Axes, KEYS_HELD: tl.constexpr
-) -> tuple[Held, Survey]:
-    times, survey, seed = head, head, head  # stand-ins that nothing reads
+) -> tuple[Held, BlockKinds]:
+    times, kinds, seed, dropped = head, head, head, head  # stand-ins that nothing reads
     if terms is not None:
         if len(terms.time):
-            times, survey = held_times(terms.time, tile, first, axes, KEYS_HELD), no_survey(axes)
+            times, kinds = held_times(terms.time, tile, first, axes, KEYS_HELD), no_kinds(axes)
         if len(terms.dropout):
             seed = read_seed(terms.dropout)
-    return Held(tile, head, first, axes, times, seed), survey
+        if len(terms.position_grad):
+            dropped = headroom(terms.position_grad)
+        elif len(terms.time_grad):
+            dropped = headroom(terms.time_grad.total)  # type: ignore[union-attr]
+    return Held(tile, head, first, axes, times, seed, dropped), kinds
 
 
 @triton.jit
 def fetch(
-    terms: Terms, held: Held, survey: Survey, at: tl.tensor, KEYS_HELD: tl.constexpr, PTX: tl.constexpr
-) -> tuple[Fetched, Survey]:
+    terms: Terms, held: Held, kinds: BlockKinds, at: tl.tensor, KEYS_HELD: tl.constexpr, PTX: tl.constexpr
+) -> tuple[Fetched, BlockKinds]:
     axes, first = held.axes, at * held.axes.columns.shape[0]
     bias, times = at, at  # stand-ins that nothing reads
     if terms is not None:
@@ -61,8 +67,8 @@ def fetch(
             distance = held.first - first if KEYS_HELD else first - held.first
             bias = position_bias(terms.position, held.head, distance, axes, KEYS_HELD, PTX)
         if len(terms.time):
-            times, survey = tile_times(terms.time, held.tile, held.head, held.first, survey, at, axes, KEYS_HELD, PTX)
-    return Fetched(first, bias, times), survey
+            times, kinds = tile_times(terms.time, held.tile, held.head, held.first, kinds, at, axes, KEYS_HELD, PTX)
+    return Fetched(first, bias, times), kinds
 
 
 @triton.jit
@@ -100,9 +106,13 @@ def add_gradients(dscores: tl.tensor, terms: Terms, held: Held, fetched: Fetched
     """Add the gradient of a tile of scores, queries by keys, to those of the biases that want one."""
     if len(terms.position_grad):
         distance = fetched.first - held.first
-        add_position_gradient(terms.position, terms.position_grad, held.head, distance, held.axes, dscores)
+        add_position_gradient(
+            terms.position, terms.position_grad, held.headroom, held.head, distance, held.axes, dscores
+        )
     if len(terms.time_grad):
-        add_time_gradient(terms.time, terms.time_grad, held.head, held.times, fetched.times, held.axes, dscores, PTX)
+        add_time_gradient(
+            terms.time, terms.time_grad, held.headroom, held.head, held.times, fetched.times, held.axes, dscores, PTX
+        )
     if len(terms.bias_grad):
         i, j = _pairs(held, fetched, False)
         add_dense(terms.bias_grad, held.tile, held.head, i, j, dscores)

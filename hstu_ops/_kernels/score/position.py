@@ -5,78 +5,62 @@ The kernels read a copy of the table whose ends are repeated, so they clamp once
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from hstu_ops._kernels.runtime.launcher import Options, launcher
-from hstu_ops._kernels.schedule.table import TILE, nan_if_malformed
+from hstu_ops._kernels.schedule.table import TILE
 
+from .accumulators import Accumulators, add_to, read_sums
 from .axes import Axes
 from .lanes import by_lane, slot, warps_and_lanes
-from .sums import add_to, new_sums, read_sums
-from .tables import along, halved, read
+from .tables import Table, along, halved_entries, read
 
 _MARGIN = tl.constexpr(2 * TILE.value)
 _CHUNK = tl.constexpr(_MARGIN.value)
 
 
 class Position(NamedTuple):
-    halves: tl.tensor  # [heads, width]
+    halves: tl.tensor  # [heads, width]; the gradient has a sum for each
     width: tl.tensor  # with both margins; odd, so that Triton compiles no variant for it
 
 
-class PositionGrad(NamedTuple):
-    sums: tl.tensor  # one for each entry of `halves`
+def padded_width(entries: int) -> int:
+    return entries + 2 * _MARGIN.value
 
 
-def prepare(table: Tensor, heads: int) -> Position:
-    width = table.shape[1] + 2 * _MARGIN.value
-    halves = table.new_empty((heads, width), dtype=torch.float32)
-    head_stride = table.stride(0) if table.shape[0] > 1 else 0
-    programs = heads * triton.cdiv(width, _CHUNK.value)
-    _pad_kernel(table.get_device(), programs, (table, halves), (head_stride, table.stride(1), width), (), Options())
-    return Position(halves, width)
+def programs_for_positions(rows: int, entries: int) -> int:
+    return rows * triton.cdiv(entries, _CHUNK.value)
 
 
-def new_grad(position: Position, exact: bool) -> PositionGrad:
-    return PositionGrad(new_sums(position.halves.numel(), exact, position.halves.device))
+@triton.jit
+def pad_positions(program: tl.tensor, table: Table, position: Position) -> None:
+    chunks = tl.cdiv(position.width, _CHUNK)
+    head, index = program // chunks, program % chunks * _CHUNK + tl.arange(0, _CHUNK)
+    halves = halved_entries(table, head, index - _MARGIN)
+    tl.store(position.halves + head * position.width + index, halves, index < position.width)
 
 
-def collect(total: PositionGrad, heads: int, schedule: Tensor, grad: Tensor) -> None:
-    rows, entries = grad.shape
-    programs = rows * triton.cdiv(entries, _CHUNK.value)
-    scalars = (entries, heads // rows)
-    _collect_position_kernel(grad.get_device(), programs, (schedule, total.sums, grad), scalars, (), Options())
-
-
-@launcher(triton.jit)
-def _pad_kernel(table: tl.tensor, halves: tl.tensor, head_stride: tl.int64, stride: tl.int64, width: tl.int32) -> None:
-    chunks = tl.cdiv(width, _CHUNK)
-    head = tl.program_id(0) // chunks
-    index = tl.program_id(0) % chunks * _CHUNK + tl.arange(0, _CHUNK)
-    source = tl.minimum(tl.maximum(index - _MARGIN, 0), width - 2 * _MARGIN - 1)
-    values = tl.load(table + head * head_stride + source * stride)
-    tl.store(halves + head * width + index, halved(values), index < width)
-
-
-@launcher(triton.jit)
-def _collect_position_kernel(
-    schedule: tl.tensor, sums: tl.tensor, grad: tl.tensor, entries: tl.int32, heads_per_row: tl.int32
+@triton.jit
+def collect_positions(
+    program: tl.tensor,
+    sums: Accumulators,
+    grad: tl.tensor,
+    entries: tl.tensor,
+    heads_per_row: tl.tensor,
+    nan: tl.tensor,
 ) -> None:
+    """`nan` is NaN or zero, and goes into every entry."""
     chunks = tl.cdiv(entries, _CHUNK)
-    row = tl.program_id(0) // chunks
-    index = tl.program_id(0) % chunks * _CHUNK + tl.arange(0, _CHUNK)
+    row, index = program // chunks, program % chunks * _CHUNK + tl.arange(0, _CHUNK)
     margin = tl.arange(0, _MARGIN)
-    total = tl.zeros([_CHUNK], tl.float32) + nan_if_malformed(schedule)
+    total = tl.zeros([_CHUNK], tl.float64) + nan
     for member in range(heads_per_row):
         first = (row * heads_per_row + member) * (entries + 2 * _MARGIN)
         total += read_sums(sums, first + _MARGIN + index, index < entries)
         total += tl.where(index == 0, tl.sum(read_sums(sums, first + margin, margin >= 0)), 0.0)
         beyond = tl.sum(read_sums(sums, first + _MARGIN + entries + margin, margin >= 0))
         total += tl.where(index == entries - 1, beyond, 0.0)
-    tl.store(grad + row * entries + index, total, index < entries)
+    tl.store(grad + row * entries + index, total.to(tl.float32), index < entries)
 
 
 @triton.jit
@@ -141,7 +125,13 @@ def _share_of_two_runs(values: tl.tensor, g: tl.tensor, t: tl.tensor, RUN: tl.co
 
 @triton.jit
 def add_position_gradient(
-    position: Position, grad: PositionGrad, head: tl.tensor, distance: tl.tensor, axes: Axes, dscores: tl.tensor
+    position: Position,
+    sums: Accumulators,
+    dropped: tl.tensor,
+    head: tl.tensor,
+    distance: tl.tensor,
+    axes: Axes,
+    dscores: tl.tensor,
 ) -> None:
     """Sum the diagonals of a tile of queries by keys, inside each warp. `lanes` explains g and t."""
     values = by_lane(dscores)
@@ -151,4 +141,4 @@ def add_position_gradient(
     first = _corner(position, head, distance) + ((g & 6) * 4 + ((2 * t - g) & 7) - 16 * warps)
     for run in tl.static_range(-2, dscores.shape[1] // 8, 4):
         earlier, later = _share_of_two_runs(values, g, t, run), _share_of_two_runs(values, g, t, run + 2)
-        add_to(grad.sums, first + 8 * run, _trade(earlier, later, g >= 4, lanes ^ 18), None)
+        add_to(sums, dropped, first + 8 * run, _trade(earlier, later, g >= 4, lanes ^ 18), None)

@@ -1,5 +1,7 @@
 """Read small tables straight into the registers that hold a tile's scores."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -7,10 +9,26 @@ import triton.language as tl
 _LOWEST = tl.constexpr(-1.0e30)
 
 
+class Table(NamedTuple):
+    """A bias table as the user gave it."""
+
+    data: tl.tensor
+    head_stride: tl.tensor  # 0 if the heads share it
+    stride: tl.tensor
+    entries: tl.tensor
+
+
 @triton.jit
 def halved(bias: tl.tensor) -> tl.tensor:
     """A bias, as it is added to half scores."""
     return 0.5 * tl.maximum(bias.to(tl.float32), _LOWEST, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def halved_entries(table: Table, head: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """An index past either end reads the entry at that end."""
+    index = tl.minimum(tl.maximum(index, 0), table.entries - 1)
+    return halved(tl.load(table.data + head * table.head_stride + index * table.stride))
 
 
 @triton.jit

@@ -1,10 +1,10 @@
-"""Gluon under one set of names, from Triton 3.6 to 3.9. Importing this on another Triton raises ImportError."""
+"""Gluon, which is experimental and renames things, under one set of names. Another Triton raises ImportError."""
 
 import triton
 
-from hstu_ops._kernels.runtime.target import TRITON_VERSION
+from .triton import VERSION
 
-if not (3, 6) <= TRITON_VERSION <= (3, 9):
+if not (3, 6) <= VERSION <= (3, 9):
     raise ImportError(f"the Hopper kernels need Triton 3.6 to 3.9, and this is {triton.__version__}")
 
 from triton.experimental import gluon
@@ -22,6 +22,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+# Private before 3.9, and the only way to view a stage as a descriptor's block.
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 __all__ = [

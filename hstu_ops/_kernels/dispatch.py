@@ -1,0 +1,164 @@
+"""Checks a call, finds or makes its plan, and runs it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hstu_ops import _checks, _index_values
+from hstu_ops._call import BIASES, Call, Grads, has_own_queries, output_dtype, query_offsets_of, schedule_shape
+
+from . import registry
+from .schedule.split import key_splits
+from .signature import LONG_REACH, Regime, Signature, key_of, key_of_grads, planner, specs_of, specs_of_grads
+
+# From torch 2.9 on, reading allow_tf32 raises once a program has set fp32_precision.
+_HAS_FP32_PRECISION = torch.__version__ >= "2.9"
+# A sum of more terms than this could lose 0.1% in fp32, when they are alike.
+_MOST_FP32_ADDENDS = 2**14
+
+# Not thread-local: autograd runs a GPU backward on a thread of its own.
+_records: dict[int, list[tuple[str, str]]] = {}
+
+
+@contextlib.contextmanager
+def record_backends() -> Iterator[list[tuple[str, str]]]:
+    """Collect a pair such as `("forward", "hopper")` for each pass that any thread runs inside the block."""
+    record: list[tuple[str, str]] = []
+    _records[id(record)] = record
+    try:
+        yield record
+    finally:
+        del _records[id(record)]
+
+
+@planner
+def _checked_keys(key: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Holds the key once a call of it has passed the checks that depend on nothing else."""
+    return []
+
+
+@planner
+def plan_for(key: tuple[Any, ...], regime: tuple[Any, ...], grads: Any) -> tuple[str, registry.Plan]:
+    call = specs_of(key)
+    signature = Signature(call, Regime(*regime), grads and specs_of_grads(grads, call.q.device))
+    name, backend = registry.choose(signature)
+    return name, backend.plan(signature)
+
+
+class _Checked:
+    """A call that has passed every check but that of the values in its index tensors."""
+
+    __slots__ = "call", "key", "key_rows", "rows", "sequences"
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.key = call, key_of(call)
+        if not (passed := _checked_keys(self.key)):
+            _checks.check_kinds(call)
+            _checks.check_constants(call)
+            passed.append(self.key)
+        self.rows, self.key_rows, self.sequences = _checks.check_sizes(call)
+
+    def run(self, results: Tensor | Grads, grads_key: tuple[Any, ...] | None) -> None:
+        call = self.call
+        q = call.q
+        if not (self.rows and self.key_rows and self.sequences and q.numel() and call.k.numel()):
+            self._fill_without_work(results)
+            return
+        regime = (
+            torch.are_deterministic_algorithms_enabled() if call.deterministic is None else call.deterministic,
+            q.dtype is torch.float32 and _allows_tf32(),
+            # Under a window, rows see few keys however long their sequence is.
+            (call.max_attn_len or call.max_seq_len) >= LONG_REACH,
+            min(key_splits(q, self.key_rows, self.sequences), 3) if has_own_queries(call) else 1,
+            call.attn_bias is not None and self.sequences == 1,
+        )
+        name, plan = plan_for(self.key, regime, grads_key)
+        if _records:
+            for record in list(_records.values()):
+                record.append(("forward" if grads_key is None else "backward", name))
+        if call.time_bias is not None and call.query_times is None and has_own_queries(call):
+            call = call._replace(query_times=_times_of_delta_queries(call))
+        plan(call, results)
+
+    def _fill_without_work(self, results: Tensor | Grads) -> None:
+        """Zeros, as every row is padding; or NaN, if delta rows claim to end sequences that have no rows."""
+        call = self.call
+        for result in [results] if isinstance(results, Tensor) else results.results():
+            result.zero_()
+            if has_own_queries(call) and 0 in (call.k.shape[0], self.key_rows):
+                result.masked_fill_(query_offsets_of(call).diff().any(), torch.nan)
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32
+
+
+def _times_of_delta_queries(call: Call) -> Tensor:
+    """The time of the key row that each query row is. Padding and malformed rows get any time in bounds."""
+    assert call.key_times is not None
+    offsets, row = query_offsets_of(call), torch.arange(call.q.shape[0], device=call.q.device)
+    sequence = torch.searchsorted(offsets[1:-1].long().contiguous(), row, right=True)
+    shift = call.seq_offsets[1:] - offsets[1:]
+    return call.key_times[(row + shift[sequence]).clamp_(0, call.key_times.numel() - 1)]
+
+
+def forward(call: Call) -> Tensor:
+    checked, q = _Checked(call), call.q
+    if call.validate or q.is_cpu or _index_values.validates_everywhere():
+        _index_values.check_values(call)
+    out = torch.empty(checked.rows, q.shape[1], call.v.shape[-1], dtype=output_dtype(call), device=q.device)
+    checked.run(out, None)
+    return out
+
+
+def backward(
+    call: Call, dout: Tensor, wanted: Sequence[bool], make_qkv_grads: Callable[[Call], Sequence[Tensor]]
+) -> tuple[Tensor, ...]:
+    """Return dq, dk, dv and the gradients of `BIASES`. Those that are not `wanted` have no elements."""
+    checked, q = _Checked(call), call.q
+    if call.page_ids is not None:
+        raise RuntimeError("a call with a page_table has no backward: train on contiguous k and v")
+    _checks.check_output_grad(dout, call)
+    position, time, dense = (getattr(call, name) if flag else None for name, flag in zip(BIASES, wanted, strict=True))
+    dq, dk, dv = make_qkv_grads(call)
+    grads = Grads(
+        dout,
+        dq,
+        dk,
+        dv,
+        None if position is None else position.new_empty(position.shape),
+        None if time is None else time.new_empty(time.shape),
+        None if dense is None else _dense_accumulator(dense, q, checked.sequences),
+    )
+    checked.run(grads, key_of_grads(grads))
+    ddense = None if dense is None or grads.attn_bias is None else grads.attn_bias.to(dense.dtype)
+    return dq, dk, dv, *(q.new_empty(0) if x is None else x for x in (grads.position_bias, grads.time_bias, ddense))
+
+
+def _dense_accumulator(dense: Tensor, q: Tensor, sequences: int) -> Tensor:
+    is_much_shared = sequences * q.shape[1] > _MOST_FP32_ADDENDS * dense.shape[0] * dense.shape[1] and not q.is_mps
+    dtype = torch.float64 if is_much_shared else torch.promote_types(q.dtype, torch.float32)
+    return dense.new_zeros(dense.shape, dtype=dtype)
+
+
+def build_schedule(
+    seq_offsets: Tensor, rows: int, num_targets: Tensor | None, contextual_seq_len: int, context_lens: Tensor | None
+) -> Tensor:
+    """The tile table, or zeros of its shape where no kernel would read it."""
+    device = seq_offsets.device
+    _checks.check_field_kinds(device, seq_offsets=seq_offsets, num_targets=num_targets, context_lens=context_lens)
+    sequences = _checks.check_batch_sizes(seq_offsets, num_targets, context_lens)
+    _checks.check_at_least(0, contextual_seq_len=contextual_seq_len, rows=rows)
+    _checks.check_row_count("the schedule", rows)
+    shape = schedule_shape(rows, sequences)
+    if not (rows and sequences) or registry.device_refusal(device) is not None:
+        return seq_offsets.new_zeros(shape, dtype=torch.int32)
+    from .prologue import fill_schedule
+
+    table = seq_offsets.new_empty(shape, dtype=torch.int32)
+    fill_schedule(table, seq_offsets, rows, num_targets, contextual_seq_len, context_lens)
+    return table

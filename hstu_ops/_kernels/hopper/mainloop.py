@@ -1,0 +1,214 @@
+"""The inner loops: a warpgroup's 64 held rows against a run of streamed tiles, on asynchronous wgmma."""
+
+from typing import NamedTuple
+
+from hstu_ops._kernels.masks.blocks import BlockRuns, block_at, needs_mask
+from hstu_ops._kernels.masks.hstu import hide_unseen
+from hstu_ops._kernels.score.activation import silu_and_excess
+from hstu_ops._kernels.score.axes import Axes
+from hstu_ops._kernels.score.hook import Fetched, Held, add_gradients, fetch, hold, rescore
+from hstu_ops._kernels.score.scale import PER_ROW, gradient_gain, query_factors
+from hstu_ops._private_apis.gluon import gl, gluon, warpgroup_mma, warpgroup_mma_wait
+
+from .passes import CONSUMER_ROWS, Job, Pass
+from .pipeline import Pipeline, release, stage_of, wait_full
+
+
+class Run(NamedTuple):
+    """Steps [first, end) of the streamed blocks, as one consumer meets them."""
+
+    held: Pipeline
+    held_count: gl.tensor
+    stream: Pipeline
+    streamed: BlockRuns
+    own: BlockRuns  # says which tiles this consumer must mask
+    first: gl.tensor
+    end: gl.tensor
+    position: gl.tensor  # of the consumer's first row in the sequence
+    factor: gl.tensor  # what per-row scales are divided by
+    head: gl.tensor  # of q
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def zero_accumulator(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([CONSUMER_ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
+
+
+@gluon.jit
+def sum_weights_overlapped(
+    total: gl.tensor, count: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr
+) -> gl.tensor:
+    """Add up out or dv. Each step finds its weights while the tensor cores sum those of the step before."""
+    gl.static_assert(not T.has_terms)
+    stream = run.stream
+    scores = warpgroup_mma_wait(0, [_start_products(0, count, run.first, run, T)])
+    release(stream, count)
+    weights = _as_left(_weigh(scores, run.first, job, work, run, T), run, T)
+    for step in range(run.first + 1, run.end):
+        pending = _start_products(0, count + 2, step, run, T)
+        summing = warpgroup_mma(weights, wait_full(stream, count + 1), total, is_async=True)
+        scores = warpgroup_mma_wait(1, [pending])
+        release(stream, count + 2)
+        next_weights = _weigh(scores, step, job, work, run, T)
+        total, weights = warpgroup_mma_wait(0, [summing, weights])
+        release(stream, count + 1)
+        weights = _as_left(next_weights, run, T)
+        count += 2
+    summing = warpgroup_mma(weights, wait_full(stream, count + 1), total, is_async=True)
+    total, weights = warpgroup_mma_wait(0, [summing, weights])
+    release(stream, count + 1)
+    return total
+
+
+@gluon.jit
+def sum_weights(total: gl.tensor, count: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
+    """Add up out or dv in few registers and little code: for terms, and where a second program fills the waits."""
+    stream = run.stream
+    held, kinds = _hold(job, work, run, T)
+    for step in range(run.first, run.end):
+        pending = _start_products(0, count, step, run, T)
+        at, fetched, kinds = _fetch(step, held, kinds, job, run, T)
+        scores = warpgroup_mma_wait(0, [pending])
+        weights = _as_left(_activate(_halve(scores, held, fetched, job, T), at, job, work, run, T)[0], run, T)
+        summing = warpgroup_mma(weights, wait_full(stream, count + 1), total, is_async=True)
+        release(stream, count)
+        total, weights = warpgroup_mma_wait(0, [summing, weights])
+        release(stream, count + 1)
+        count += 2
+    return total
+
+
+@gluon.jit
+def sum_gradients(totals: gl.tuple, count: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tuple:
+    """Add up dq or dk, and dv beside it if there are two totals."""
+    stream = run.stream
+    held, kinds = _hold(job, work, run, T)
+    # Where the sums leave few registers, the terms borrow those of the second matmul, which then starts late.
+    LATE: gl.constexpr = T.has_terms and len(totals) * T.width > 128
+    factors = (
+        run.factor
+        if T.holds_keys
+        else query_factors(job.scale, work.tile, _held_rows(run, T) - (work.tile.length - work.tile.queries), T.scale)
+    )
+    gain = gradient_gain(factors, job.half_alpha, stream.stages.dtype)
+    for step in range(run.first, run.end):
+        pending_scores = _start_products(0, count, step, run, T)
+        if not LATE:
+            pending_dweights = _start_products(1, count + 1, step, run, T)
+        at, fetched, kinds = _fetch(step, held, kinds, job, run, T)
+        half = _halve(warpgroup_mma_wait(0 if LATE else 1, [pending_scores]), held, fetched, job, T)
+        if LATE:
+            pending_dweights = _start_products(1, count + 1, step, run, T)
+        weights, excess = _activate(half, at, job, work, run, T)
+        if stream.stages.dtype == gl.float16:
+            slope = excess * gain + gain
+        if len(totals) == 2:
+            weights = _as_left(weights, run, T)
+            summing_dv = warpgroup_mma(weights, stage_of(stream.stages, count + 1), totals[1], is_async=True)
+        dweights = _scale_rows(warpgroup_mma_wait(len(totals) - 1, [pending_dweights]), at, job, work, run, T)
+        dhalf = dweights * slope if stream.stages.dtype == gl.float16 else gl.fma(dweights, excess, dweights)
+        dscores = _as_left(dhalf, run, T)
+        summing = warpgroup_mma(dscores, stage_of(stream.stages, count), totals[0], is_async=True)
+        if len(totals) == 2:
+            totals = warpgroup_mma_wait(0, [summing, summing_dv, dscores, weights])[:2]
+            release(stream, count + 1)
+        else:
+            release(stream, count + 1)
+            if T.has_terms and not T.holds_keys:
+                add_gradients(dhalf * (0.5 * factors / gain), job.terms, held, fetched, True)
+            totals = warpgroup_mma_wait(0, [summing, dscores])[:1]
+        release(stream, count)
+        count += 2
+    return totals
+
+
+@gluon.jit
+def _start_products(INDEX: gl.constexpr, count: gl.tensor, step: gl.tensor, run: Run, T: gl.constexpr) -> gl.base_value:
+    """Wait for a streamed tile, and multiply a held one with it.
+
+    Held tiles stay in shared memory: ptxas can overwrite a wgmma operand that a loop keeps in registers.
+    """
+    # The shift gives zero. Without it, the stage's wgmma descriptors are kept across the loop, and spill.
+    held = stage_of(run.held.stages, run.held_count + INDEX + (step >> 30))
+    return warpgroup_mma(
+        held, wait_full(run.stream, count).permute([1, 0]), zero_accumulator(T.block_n), use_acc=False, is_async=True
+    )
+
+
+@gluon.jit
+def _as_left(x: gl.tensor, run: Run, T: gl.constexpr) -> gl.tensor:
+    left: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(T.width), 2)
+    return gl.convert_layout(x.to(run.stream.stages.dtype), left, assert_trivial=True)
+
+
+@gluon.jit
+def _hold(job: Job, work: Pass, run: Run, T: gl.constexpr) -> tuple:
+    terms = job.terms if T.has_terms else None
+    return hold(terms, work.tile, run.head, run.position, _axes(T), T.holds_keys)
+
+
+@gluon.jit
+def _fetch(step: gl.tensor, held: Held, kinds: gl.tuple, job: Job, run: Run, T: gl.constexpr) -> tuple:
+    at = block_at(run.streamed, step)
+    fetched, kinds = fetch(job.terms if T.has_terms else None, held, kinds, at, T.holds_keys, True)
+    return at, fetched, kinds
+
+
+@gluon.jit
+def _halve(scores: gl.tensor, held: Held, fetched: Fetched, job: Job, T: gl.constexpr) -> gl.tensor:
+    return rescore(scores * job.half_alpha, job.terms if T.has_terms else None, held, fetched, T.holds_keys, True)
+
+
+@gluon.jit
+def _weigh(scores: gl.tensor, step: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
+    return _activate(scores * job.half_alpha, block_at(run.streamed, step), job, work, run, T)[0]
+
+
+@gluon.jit
+def _activate(half: gl.tensor, at: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> tuple:
+    # With the tanh inside the branches, ptxas cannot move the next wgmma wait ahead of it.
+    if needs_mask(run.own, at):
+        weights, excess = silu_and_excess(_hide(half, at, work, run, T))
+    else:
+        weights, excess = silu_and_excess(half)
+    return _scale_rows(weights, at, job, work, run, T), excess
+
+
+@gluon.jit
+def _axes(T: gl.constexpr) -> Axes:
+    rows = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(T.block_n)))
+    columns = gl.arange(0, T.block_n, gl.SliceLayout(0, accumulator_layout(T.block_n)))
+    return Axes(rows, columns, gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0])))
+
+
+@gluon.jit
+def _streamed_rows(at: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    return (at * T.block_n + _axes(T).columns)[None, :]
+
+
+@gluon.jit
+def _held_rows(run: Run, T: gl.constexpr) -> gl.tensor:
+    return (run.position + _axes(T).rows)[:, None]
+
+
+@gluon.jit
+def _hide(half: gl.tensor, at: gl.tensor, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
+    held = _held_rows(run, T)
+    if T.holds_keys:
+        half = hide_unseen(half, work.mask, _streamed_rows(at, T), held)
+    else:
+        half = hide_unseen(half, work.mask, held, _streamed_rows(at, T))
+    return half
+
+
+@gluon.jit
+def _scale_rows(x: gl.tensor, at: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
+    """Apply per-row scales where they cannot wait for the end, because the queries are streamed."""
+    if T.holds_keys and T.scale == PER_ROW:
+        x *= query_factors(job.scale, work.tile, _streamed_rows(at, T), T.scale) * (1.0 / run.factor)
+    return x

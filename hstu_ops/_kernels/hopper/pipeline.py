@@ -1,0 +1,63 @@
+"""Stages of shared memory between warps. Each side counts the stages that it has used, and passes that `count`."""
+
+from typing import NamedTuple
+
+from hstu_ops._private_apis.gluon import gl, gluon, mbarrier
+
+
+class Pipeline(NamedTuple):
+    stages: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_pipeline(stages: gl.shared_memory_descriptor, READERS: gl.constexpr) -> Pipeline:
+    return Pipeline(stages, make_barriers(stages.shape[0], 1), make_barriers(stages.shape[0], READERS))
+
+
+@gluon.jit
+def stage_of(items: gl.shared_memory_descriptor, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """The stage or barrier that a count uses."""
+    return items.index((count.to(gl.uint32) % items.shape[0]).to(gl.int32))
+
+
+@gluon.jit
+def wait_phase(barriers: gl.shared_memory_descriptor, count: gl.tensor, PHASES_BACK: gl.constexpr = 0) -> None:
+    phase = (count.to(gl.uint32) // barriers.shape[0]).to(gl.int32)
+    mbarrier.wait(stage_of(barriers, count), (phase ^ PHASES_BACK) & 1)
+
+
+@gluon.jit
+def acquire(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until the stage may be written. On the first phase that is at once."""
+    wait_phase(pipeline.free, count, 1)
+    return stage_of(pipeline.stages, count)
+
+
+@gluon.jit
+def wait_full(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until the stage may be read."""
+    wait_phase(pipeline.full, count)
+    return stage_of(pipeline.stages, count)
+
+
+@gluon.jit
+def release(pipeline: Pipeline, count: gl.tensor) -> None:
+    mbarrier.arrive(stage_of(pipeline.free, count))
+
+
+@gluon.jit
+def skip(pipeline: Pipeline, count: gl.tensor, end: gl.tensor) -> None:
+    """Release stages unread. The wait keeps a release from counting towards the phase before."""
+    for unread in range(count, end):
+        wait_full(pipeline, unread)
+        release(pipeline, unread)

@@ -1,0 +1,137 @@
+"""A compiled kernel's arguments, kept as the CUDA driver takes them, so that a launch writes only those that change."""
+
+import ctypes
+import operator
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_float, c_uint, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+
+from hstu_ops._private_apis.triton import Binary
+
+from .arguments import Described, Given, Region
+
+_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
+# CUlaunchConfig: the grid, the block, the shared memory, the stream, and no attributes.
+_CONFIG_FORMAT = "<7I4xQ16x"
+_MAP_BYTES = 128  # a CUtensorMap's size, and its alignment
+_MAP_DTYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
+_L2_PROMOTION_128B = 2
+_MOST_SCRATCH_POINTERS = 2  # Triton appends them to every kernel; ours use none
+
+
+class Mismatch(Exception):
+    """The kernel does not take its arguments as this module lays them out."""
+
+
+@cache
+def cuda() -> ctypes.CDLL:
+    """The driver. Its functions return 0 on success."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def getter_of(names: Sequence[str]) -> Callable[[dict[str, Any]], Sequence[Any]]:
+    """`itemgetter`, but with a sequence for any number of names."""
+    return operator.itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
+
+
+def _leaves(argument: Any, kind: Any) -> Iterator[tuple[Any, str]]:
+    """The members that were not compiled in, with their types."""
+    if isinstance(kind, tuple):
+        for member, member_kind in zip(argument, kind, strict=True):
+            yield from _leaves(member, member_kind)
+    elif kind != "constexpr":
+        yield argument, kind
+
+
+class _TensorMap:
+    """A CUtensorMap, and the address that it holds."""
+
+    def __init__(self, fields: dict[str, Any], base: torch.Tensor, layout: dict[str, Any]) -> None:
+        self._buffer = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self.location = -(-ctypes.addressof(self._buffer) // _MAP_BYTES) * _MAP_BYTES
+        self.pointer, self.address = c_void_p(self.location), base.data_ptr()
+        rank = len(fields["shape"])
+        # The driver lists axes from the innermost, and leaves out that one's stride.
+        shape = (c_uint64 * rank)(*fields["shape"][::-1])
+        strides = (c_uint64 * rank)(*(stride * base.element_size() for stride in fields["strides"][-2::-1]))
+        box, steps = (c_uint * rank)(*layout["block_size"][::-1]), (c_uint * rank)(*[1] * rank)
+        head = self.pointer, _MAP_DTYPES[base.dtype], rank, c_void_p(self.address)
+        tail = 0, layout["swizzle"], _L2_PROMOTION_128B, 0
+        if error := cuda().cuTensorMapEncodeTiled(*head, shape, strides, box, steps, *tail):
+            raise Mismatch(f"the driver refused a TMA descriptor, with error {error}")
+
+
+class DirectLaunch:
+    """One block of memory holds the launch's configuration, the tensors' addresses and the given numbers."""
+
+    def __init__(
+        self, binary: Binary, grid_y: int, arguments: dict[str, Any], tensors: list[str], given: dict[str, Any]
+    ) -> None:
+        """`tensors` names those of `given` whose addresses `run` will be handed."""
+        if binary.needs_triton:
+            raise Mismatch("a kernel needs scratch memory or launch attributes")
+        self._maps: list[tuple[int, _TensorMap]] = []
+        self._kept: list[Any] = []
+        numbers: list[str] = []
+        formats: list[str] = []
+        # For each of the kernel's parameters: its size, and its address or else its word in the block.
+        places: list[tuple[int, int | None, int]] = []
+        layouts = iter(binary.tensor_maps)
+        for name, argument in arguments.items():
+            for leaf, kind in _leaves(argument, binary.types[name]):
+                if isinstance(leaf, Described):
+                    if (layout := next(layouts, None)) is None:
+                        raise Mismatch("a descriptor was not compiled for TMA")
+                    tensor_map = _TensorMap(leaf.fields, given[leaf.name], layout)
+                    self._maps.append((tensors.index(leaf.name), tensor_map))
+                    places.append((_MAP_BYTES, tensor_map.location, 0))
+                    # A descriptor's shape and strides follow it.
+                    places += [self._constant("i", size) for size in leaf.fields["shape"]]
+                    places += [self._constant("q", stride) for stride in leaf.fields["strides"]]
+                elif isinstance(leaf, Given) and leaf.name in tensors:
+                    places.append((8, None, tensors.index(leaf.name)))
+                elif (code := "Q" if isinstance(leaf, Region) else _FORMATS.get(kind)) is None:
+                    raise Mismatch(f"{name} holds a {kind}")
+                elif isinstance(leaf, Given):
+                    places.append((struct.calcsize(code), None, len(tensors) + len(numbers)))
+                    numbers.append(leaf.name)
+                    formats.append(code + "x" * (8 - struct.calcsize(code)))
+                else:
+                    places.append(self._constant(code, leaf))
+        scratch_pointers = min(len(binary.parameter_bytes) - len(places), _MOST_SCRATCH_POINTERS)
+        places += [self._constant("Q", 0)] * scratch_pointers
+        if [size for size, _, _ in places] != binary.parameter_bytes:
+            raise Mismatch("a kernel's parameters are not those of its arguments")
+
+        layout_of_block = struct.Struct(_CONFIG_FORMAT + "Q" * len(tensors) + "".join(formats))
+        self._block = (c_uint64 * (layout_of_block.size // 8))()
+        words = ctypes.addressof(self._block) + struct.calcsize(_CONFIG_FORMAT)
+        self._parameters = (c_void_p * len(places))(*(address or words + 8 * word for _, address, word in places))
+        self._pack, self._numbers_of = layout_of_block.pack_into, getter_of(numbers)
+        self._shape = grid_y, 1, binary.threads, 1, 1, binary.shared_bytes
+        self._function = c_void_p(binary.function)
+        self._launch, self._point = cuda().cuLaunchKernelEx, cuda().cuTensorMapReplaceAddress
+        self._lock = threading.Lock()
+
+    def _constant(self, code: str, value: float) -> tuple[int, int, int]:
+        packed = struct.pack(code, c_float(value).value if code == "f" else value)
+        self._kept.append(ctypes.create_string_buffer(packed))
+        return len(packed), ctypes.addressof(self._kept[-1]), 0
+
+    def run(self, programs: int, stream: int, addresses: list[int], given: dict[str, Any]) -> int:
+        """Return the driver's error code. The driver has copied the arguments by then."""
+        block, numbers = self._block, self._numbers_of(given)
+        with self._lock:
+            self._pack(block, 0, programs, *self._shape, stream, *addresses, *numbers)
+            for index, tensor_map in self._maps:
+                if (address := addresses[index]) != tensor_map.address:
+                    tensor_map.address = 0  # in case of an interrupt
+                    if error := self._point(tensor_map.pointer, c_void_p(address)):
+                        return error
+                    tensor_map.address = address
+            return self._launch(block, self._function, self._parameters, None)

@@ -1,0 +1,96 @@
+"""PyTorch's private APIs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+KeySet = DispatchKeySet  # what `Library.impl(with_keyset=True)` hands a kernel
+
+# torch.autocast(enabled=False) serves one device type, and takes as long as a launch.
+without_autocast = torch._C._DisableAutocast
+# One C call for a loop over an op's arguments.
+any_requires_grad = torch._C._any_requires_grad
+# The public forms check for lazy initialisation or make a Stream, which takes longer than a launch. A CPU build has
+# neither function.
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def plain_keysets(*prefixes: str) -> frozenset[int]:
+    """The dispatch keys of ordinary CPU or CUDA tensors under no mode, as `KeySet.raw_repr` gives them.
+
+    Each trip through the dispatcher costs microseconds, and with these keys it could only lead to our next kernel.
+    """
+    return frozenset(
+        functools.reduce(
+            DispatchKeySet.__or__, (DispatchKeySet(getattr(DispatchKey, prefix + device)) for prefix in prefixes)
+        ).raw_repr()
+        for device in ("CPU", "CUDA")
+    )
+
+
+def below_autograd(op: Any, keyset: KeySet, args: Sequence[Any]) -> Any:
+    """What `torch.library.register_autograd` does, whose wrapper fills in every default in Python on each call."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+def apply_without_functorch(function: Any) -> Callable[..., Any]:
+    """`Function.apply` without its Python wrapper, which only serves functorch transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def in_forward_mode() -> bool:
+    """The public way to know is to unpack every tensor."""
+    return forward_ad._current_level >= 0
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """A fake kernel also serves meta tensors, and nothing public tells them from traced ones."""
+    return isinstance(tensor, FakeTensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts changes in place. Nothing public does without a sync."""
+    return tensor._version
+
+
+def register_for_export(named_tuple: type, name: str) -> None:
+    """torch.export saves and loads only those named tuples that it has been told of."""
+    _pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
+def constant_for_compiler(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that it spends importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """PyTorch has no public way to ask. Global hooks do not count: profilers set them, and must see the usual path."""
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def inside_compiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else this one. The wrapper has no public name for it."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_absent_extra_state(value: object) -> bool:
+    """`set_model_state_dict` puts an instance of a private class in the place of an extra state that it lacks."""
+    return type(value).__name__ == "_EXTRA_STATE"
+
+
+# The only check of a tensor's value that traced and exported programs keep.
+assert_in_graph = torch._assert_async
