@@ -1,6 +1,6 @@
 """HSTU attention for PyTorch, on jagged batches."""
 
-from hstu_ops._functional import Kernel, RelativeBias, delta_hstu_mha, hstu_mha
+from hstu_ops._functional import Kernel, RelativeBias, cross_hstu_mha, delta_hstu_mha, hstu_mha
 from hstu_ops._kernels.dispatch import record_backends
 from hstu_ops._page_table import PageTable
 from hstu_ops._reference import reference_hstu_mha
@@ -33,6 +33,7 @@ __all__ = [
     "RelativeBias",
     "Schedule",
     "build_schedule",
+    "cross_hstu_mha",
     "delta_hstu_mha",
     "hstu_mha",
     "join_sequences",

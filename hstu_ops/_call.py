@@ -15,6 +15,7 @@ MAX_ROWS = 2**30
 
 SCHEDULE_TILE = 128
 SCHEDULE_FIELDS = 8
+MOST_RANGES = 8
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -36,6 +37,7 @@ class About(NamedTuple):
 
 Heads = Annotated[Tensor, About(planned_from=1, in_layer=False)]
 Length = Annotated[int, About(is_length=True)]
+Switch = Annotated[bool, About(in_layer=False)]
 _DENSE = "[batch or 1, heads or 1, N, N]"
 
 
@@ -79,7 +81,27 @@ class Call(NamedTuple):
     page_ids: Annotated[Tensor | None, About(INDICES, "[pages in use]", "page_table.page_ids")] = None
     page_offsets: Annotated[Tensor | None, About(INDICES, "[batch + 1]", "page_table.page_offsets")] = None
     # The output is at least fp32, whatever q is.
-    wide_output: Annotated[bool, About(in_layer=False)] = False
+    wide_output: Switch = False
+    key_ranges: Annotated[Tensor | None, About(INDICES, "[rows, ranges, 2]", planned_from=1)] = None
+    # Built earlier for this batch, its mask and its key_ranges. Without them, the kernels build their own.
+    block_lists: Annotated[Tensor | None, About((torch.uint8,), "[bytes]")] = None
+    # The queries, which delta_offsets lays out, have no place among the keys and see them all.
+    is_cross: Switch = False
+
+    # The rest is what FBGEMM's calls need. All but the first two need delta_offsets, and none takes a time bias.
+    # A row sees at most this many keys before and after its own position; -1 for no limit.
+    keys_before: Annotated[int, About(in_layer=False)] = -1
+    keys_after: Annotated[int, About(in_layer=False)] = -1
+    # Only this many of a sequence's first queries or keys count. The others are padding.
+    used_queries: Annotated[Tensor | None, About(INDICES, "[batch]", "seqused_q", in_layer=False)] = None
+    used_keys: Annotated[Tensor | None, About(INDICES, "[batch]", "seqused_k", in_layer=False)] = None
+    # The first queries of a sequence that has more of them than keys are padding, and a context ends with the history.
+    trims_to_fit: Switch = False
+    # The pages of a sequence with queries must end with its cached rows. Those of the others are not looked at.
+    last_page_lens: Annotated[Tensor | None, About(INDICES, "[batch]", in_layer=False)] = None
+    # The pages hold only the history, and each target's k and v lie here, in the row of its query. It needs `causal`.
+    target_k: Annotated[Tensor | None, About(planned_from=1, in_layer=False)] = None
+    target_v: Annotated[Tensor | None, About(planned_from=1, in_layer=False)] = None
 
 
 class Grads(NamedTuple):
@@ -100,6 +122,8 @@ class Grads(NamedTuple):
         return [grad for name, grad in self._asdict().items() if name != "dout" and grad is not None]
 
 
+# The numbers that shape the mask, beside a context, in the order of the table.
+MASK_SETTINGS = ("max_attn_len", "causal", "min_full_attn_seq_len", "global_prefix_len", "target_group_size")
 BIASES = ("position_bias", "time_bias", "attn_bias")
 
 
@@ -142,7 +166,7 @@ def key_rows_of(call: Call) -> int:
     """The rows that `seq_offsets` may span."""
     if call.page_ids is None:
         return call.k.shape[0]
-    rows = min(call.page_ids.shape[0] * call.k.shape[1], MAX_ROWS)
+    rows = min(call.page_ids.shape[0] * call.k.shape[1] + (0 if call.target_k is None else call.q.shape[0]), MAX_ROWS)
     return rows if call.key_times is None else min(rows, call.key_times.shape[0])
 
 
@@ -163,6 +187,16 @@ def dense_terms(call: Call) -> dict[str, Tensor]:
 def has_terms(call: Call) -> bool:
     """Whether anything is added to the scores, or hides single pairs."""
     return call.dropout_pr > 0 or not call.position_bias is call.time_bias is call.attn_bias is call.attn_mask is None
+
+
+def has_ranges(call: Call) -> bool:
+    """Whether each row has ranges of its own that limit the keys it sees."""
+    return call.key_ranges is not None or call.keys_before >= 0 or call.keys_after >= 0
+
+
+def has_gaps(call: Call) -> bool:
+    """Whether padding may lie between the sequences."""
+    return call.trims_to_fit or call.used_queries is not None or call.used_keys is not None
 
 
 def output_dtype(call: Call) -> torch.dtype:

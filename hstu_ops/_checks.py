@@ -12,10 +12,12 @@ from hstu_ops._call import (
     FLOATS,
     INDICES,
     MAX_ROWS,
+    MOST_RANGES,
     SCHEDULE_TILE,
     Call,
     Field,
     dense_terms,
+    has_gaps,
     has_own_queries,
     key_rows_of,
     schedule_shape,
@@ -125,37 +127,78 @@ def check_last_page_lens(page_offsets: Tensor, last_page_lens: Tensor) -> None:
     _check_length("page_table.last_page_lens", last_page_lens, page_offsets.shape[0] - 1, "one entry per sequence")
 
 
-def _query_name(call: Call) -> str:
-    return "delta_q" if has_own_queries(call) else "q"
+def name_in(call: Call, name: str) -> str:
+    """What the public function of this call names q, seq_offsets or delta_offsets."""
+    if call.is_cross:
+        return {"seq_offsets": "k_offsets", "delta_offsets": "q_offsets"}.get(name, name)
+    return "delta_q" if name == "q" and has_own_queries(call) else name
+
+
+def _check_combination(call: Call) -> None:
+    """Which fields go together."""
+    is_paged, has_targets = call.page_ids is not None, call.target_k is not None
+    if is_paged == (call.page_offsets is None) or has_targets == (call.target_v is None):
+        raise ValueError(
+            "page_ids and page_offsets must be given together, as must target_k and target_v; got only one"
+        )
+    if is_paged and not has_own_queries(call):
+        raise ValueError("page_ids needs is_delta or delta_offsets: paged keys serve only delta queries")
+    if call.time_bias is not None and call.key_times is None:
+        raise ValueError("relative_bias.time needs relative_bias.key_times, an int64 time for each row of k, got None")
+    if call.dropout_pr > 0 and call.dropout_seed is None:
+        raise ValueError("dropout_pr above 0 needs dropout_seed, two int32 words, got None")
+    if call.is_cross:
+        if call.position_bias is not None:
+            raise ValueError("relative_bias.position must be None in cross attention: queries have no place among keys")
+        if call.time_bias is not None and call.query_times is None:
+            raise ValueError("relative_bias.time needs relative_bias.query_times in cross attention, got None")
+        if call.causal or call.delta_offsets is None or not call.num_targets is call.context_lens is None:
+            raise ValueError("is_cross needs delta_offsets and causal=False, and takes no targets and no context")
+    if (has_targets or call.last_page_lens is not None) and not is_paged:
+        raise ValueError("target_k and last_page_lens need page_ids, got None")
+    if has_targets and (call.num_targets is None or not call.causal):
+        raise ValueError("target_k needs num_targets and causal=True")
+    if (has_gaps(call) or call.last_page_lens is not None) and (
+        call.delta_offsets is None or call.time_bias is not None
+    ):
+        raise ValueError(
+            "used_queries, used_keys, trims_to_fit and last_page_lens need delta_offsets, and no time bias"
+        )
 
 
 def check_kinds(call: Call) -> None:
     """Dtypes, devices, numbers of dimensions and which fields are given: what is known even when sizes are symbolic."""
     dtype, device = call.q.dtype, call.q.device
     is_paged = call.page_ids is not None
-    if is_paged == (call.page_offsets is None):
-        raise ValueError("page_ids and page_offsets must be given together, got only one")
-    if is_paged and not has_own_queries(call):
-        raise ValueError("page_ids needs is_delta or delta_offsets: paged keys serve only delta queries")
-    _check_kind(_query_name(call), call.q, FLOATS, "[rows, heads, qk_dim]", device)
+    _check_combination(call)
+    _check_kind(name_in(call, "q"), call.q, FLOATS, "[rows, heads, qk_dim]", device)
     shape = "[pages, page_size, heads, {}] with a page_table" if is_paged else "[rows, heads, {}]"
     _check_kind("k", call.k, (dtype,), shape.format("qk_dim"), device)
     _check_kind("v", call.v, (dtype,), shape.format("v_dim"), device)
-    check_field_kinds(device, **{field.name: getattr(call, field.name) for field in FIELDS if field.about.shape})
+    for field in FIELDS:
+        if field.about.shape and (tensor := getattr(call, field.name)) is not None:
+            _check_kind(name_in(call, field.label), tensor, field.about.dtypes, field.about.shape, device)
+    if call.target_k is not None and call.target_v is not None:
+        _check_kind("target_k", call.target_k, (dtype,), "[rows, heads, qk_dim]", device)
+        _check_kind("target_v", call.target_v, (dtype,), "[rows, heads, v_dim]", device)
     if call.attn_scale is not None:
         _check_kind("attn_scale", call.attn_scale, FLOATS, "[] or [rows]", device, min(call.attn_scale.ndim, 1))
-    if call.time_bias is not None and call.key_times is None:
-        raise ValueError("relative_bias.time needs relative_bias.key_times, an int64 time for each row of k, got None")
     check_dropout(call.dropout_pr)
-    if call.dropout_pr > 0 and call.dropout_seed is None:
-        raise ValueError("dropout_pr above 0 needs dropout_seed, two int32 words, got None")
+
+
+def check_key_ranges(key_ranges: Tensor, rows: int) -> None:
+    if key_ranges.shape[0] != rows or not 1 <= key_ranges.shape[1] <= MOST_RANGES or key_ranges.shape[2] != 2:
+        raise ValueError(
+            f"key_ranges must have shape [{rows}, R, 2], with R from 1 to {MOST_RANGES} ranges for each query row, "
+            f"got {list(key_ranges.shape)}"
+        )
 
 
 def check_constants(call: Call) -> None:
     """The lengths and the sizes that a plan knows, of a call that passed `check_kinds`."""
     (heads, qk_dim), (kv_heads, key_dim), v_dim = call.q.shape[1:], call.k.shape[-2:], call.v.shape[-1]
     if key_dim != qk_dim:
-        _refuse_shape("k", call.k, [*call.k.shape[:-1], qk_dim], _query_name(call))
+        _refuse_shape("k", call.k, [*call.k.shape[:-1], qk_dim], name_in(call, "q"))
     if call.v.shape[1:-1] != call.k.shape[1:-1]:
         _refuse_shape("v", call.v, [*call.k.shape[:-1], v_dim], "k")
     if call.page_ids is not None and call.k.shape[1] == 0:
@@ -164,6 +207,8 @@ def check_constants(call: Call) -> None:
         raise ValueError(f"k and v must have a number of heads that divides the {heads} query heads, got {kv_heads}")
     if not qk_dim or not v_dim:
         raise ValueError(f"q, k and v must have head dims of at least 1, got {qk_dim}, {key_dim} and {v_dim}")
+    if call.is_cross and (call.max_attn_len or call.contextual_seq_len or max(call.keys_before, call.keys_after) >= 0):
+        raise ValueError("is_cross takes no window and no context")
     check_at_least(1, target_group_size=call.target_group_size)
     check_at_least(0, **{field.name: getattr(call, field.name) for field in FIELDS if field.about.is_length})
 
@@ -218,20 +263,17 @@ def check_sizes(call: Call) -> tuple[int, int, int]:
         _check_length("relative_bias.key_times", call.key_times, key_rows, "one time per row of k")
     most_rows = rows if rows > key_rows else key_rows
     if most_rows > MAX_ROWS or (most_rows // SCHEDULE_TILE + sequences) * heads > _MOST_TILES:
-        check_row_count(_query_name(call), rows)
+        check_row_count(name_in(call, "q"), rows)
         check_row_count("k", key_rows)
         raise ValueError(
             f"{sequences} sequences of {most_rows} rows in all, times {heads} heads, are too many for one call, which "
             f"takes (sequences + rows // {SCHEDULE_TILE}) * heads up to {_MOST_TILES}: split the batch"
         )
 
-    if call.delta_offsets is not None:
-        _check_length("delta_offsets", call.delta_offsets, sequences + 1, "like seq_offsets")
-    elif call.is_delta and sequences and rows % sequences:
-        raise ValueError(
-            f"delta_q must have the same number of rows for each of the {sequences} sequences, got {rows} rows: "
-            "pass delta_offsets if the numbers differ"
-        )
+    if has_own_queries(call):
+        _check_sizes_of_own_queries(call, rows, sequences)
+    if call.key_ranges is not None:
+        check_key_ranges(call.key_ranges, rows)
     if call.attn_scale is not None and call.attn_scale.ndim:
         _check_length("attn_scale", call.attn_scale, rows, "one value per query row, or be 0-d")
     if call.schedule is not None and call.schedule.shape != schedule_shape(rows, sequences):
@@ -250,8 +292,31 @@ def check_sizes(call: Call) -> tuple[int, int, int]:
 
 def _check_dense_shapes(call: Call, sequences: int, heads: int) -> None:
     for name, dense in dense_terms(call).items():
-        if dense.shape[0] not in (1, sequences) or dense.shape[1] not in (1, heads) or dense.shape[2] != dense.shape[3]:
-            raise ValueError(f"{name} must have shape [{sequences} or 1, {heads} or 1, N, N], got {list(dense.shape)}")
+        fits = dense.shape[0] in (1, sequences) and dense.shape[1] in (1, heads)
+        if not fits or (dense.shape[2] != dense.shape[3] and not call.is_cross):
+            sides = "queries, keys" if call.is_cross else "N, N"
+            raise ValueError(
+                f"{name} must have shape [{sequences} or 1, {heads} or 1, {sides}], got {list(dense.shape)}"
+            )
+
+
+def _check_sizes_of_own_queries(call: Call, rows: int, sequences: int) -> None:
+    if call.delta_offsets is not None:
+        if call.delta_offsets.shape[0] != sequences + 1:
+            like = f"like {name_in(call, 'seq_offsets')}"
+            _check_length(name_in(call, "delta_offsets"), call.delta_offsets, sequences + 1, like)
+    elif sequences and rows % sequences:
+        raise ValueError(
+            f"delta_q must have the same number of rows for each of the {sequences} sequences, got {rows} rows: "
+            "pass delta_offsets if the numbers differ"
+        )
+    for name in "used_queries", "used_keys", "last_page_lens":
+        if (counts := getattr(call, name)) is not None:
+            _check_length(_BY_NAME[name].label, counts, sequences, "one entry per sequence")
+    if call.target_k is not None and call.target_v is not None:
+        for name, given, paged in ("target_k", call.target_k, call.k), ("target_v", call.target_v, call.v):
+            if list(given.shape) != (needed := [rows, *paged.shape[2:]]):
+                _refuse_shape(name, given, needed, "q's rows and the pages")
 
 
 def check_output_grad(dout: Tensor, call: Call) -> None:

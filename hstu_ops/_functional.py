@@ -84,7 +84,7 @@ def as_fields(arguments: dict[str, Any], rows_like: Tensor) -> dict[str, Any]:
 
     `rows_like` has the queries' rows and device. This draws the dropout's seed.
     """
-    kernel = arguments.pop("kernel")
+    kernel = arguments.pop("kernel", "auto")
     arguments["backend"] = "auto" if type(kernel) is str and kernel == "auto" else kernel_name(kernel)
     if (schedule := arguments.pop("schedule", None)) is not None:
         arguments.update(fields_of_schedule(schedule, arguments, rows_like.shape[0]))
@@ -105,12 +105,19 @@ def as_fields(arguments: dict[str, Any], rows_like: Tensor) -> dict[str, Any]:
     return arguments
 
 
-@torch.fx.wrap
-def _attend(**arguments: Any) -> Tensor:
+def attend(arguments: dict[str, Any]) -> Tensor:
+    """Call the op with what `as_fields` takes, which is used up."""
     q = arguments["q"]
     if type(q) is not Tensor or q.is_nested:
         _checks.check_are_tensors({"delta_q" if arguments.get("is_delta") else "q": q})
+    if arguments.get("is_cross"):
+        _checks.check_are_tensors({"q_offsets": arguments["delta_offsets"], "k_offsets": arguments["seq_offsets"]})
     return torch.ops.hstu_ops.mha.default(*attention.SCHEMA.encode(as_fields(arguments, q)))
+
+
+@torch.fx.wrap
+def _attend(**arguments: Any) -> Tensor:
+    return attend(arguments)
 
 
 def _attention(*arguments: Any) -> Tensor:
@@ -150,6 +157,7 @@ def hstu_mha(
     global_prefix_len: int = 0,
     target_group_size: int = 1,
     schedule: Schedule | None = None,
+    key_ranges: Tensor | None = None,
 ) -> Tensor:
     """HSTU attention over a jagged batch. With `i` and `j` counted inside one sequence:
 
@@ -181,6 +189,8 @@ def hstu_mha(
         global_prefix_len: The first rows, which `max_attn_len` never hides.
         target_group_size: Targets form groups of this size, and see the earlier members of their own.
         schedule: From `build_schedule`, to share that work between layers.
+        key_ranges: `[rows, R, 2]`, with `R` from 1 to 8. Row `i` sees only keys with `start <= j < end` in one of its
+            ranges, and that the other masks allow.
 
     Returns:
         `[rows, heads, v_dim]`, contiguous, with zeros in padding rows.
@@ -210,6 +220,7 @@ def hstu_mha(
         global_prefix_len=global_prefix_len,
         target_group_size=target_group_size,
         schedule=schedule,
+        key_ranges=key_ranges,
     )
 
 
@@ -238,12 +249,13 @@ def delta_hstu_mha(
     global_prefix_len: int = 0,
     target_group_size: int = 1,
     page_table: PageTable | None = None,
+    key_ranges: Tensor | None = None,
 ) -> Tensor:
     """The last rows of each sequence of `hstu_mha`, from only their queries.
 
     `delta_q` holds the same number of rows for each sequence, or those that `delta_offsets`, `[batch + 1]`, marks
-    off. `attn_scale` and `relative_bias.query_times` have one value per row of `delta_q`. The other arguments are
-    those of `hstu_mha`, and describe the whole sequences.
+    off. `attn_scale`, `key_ranges` and `relative_bias.query_times` have one entry per row of `delta_q`. The other
+    arguments are those of `hstu_mha`, and describe the whole sequences.
 
     With `page_table`, k and v are `[pages, page_size, kv_heads, dim]` and are read in place, and `seq_offsets` gives
     the lengths, as from `page_table.seq_offsets(page_size)`. Such a call has no backward.
@@ -273,4 +285,56 @@ def delta_hstu_mha(
         global_prefix_len=global_prefix_len,
         target_group_size=target_group_size,
         page_table=page_table,
+        key_ranges=key_ranges,
+    )
+
+
+def cross_hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    *,
+    key_ranges: Tensor | None = None,
+    attn_scale: Tensor | None = None,
+    kernel: str | enum.Enum = "auto",
+    enable_tma: bool | None = None,
+    dropout_pr: float = 0.0,
+    training: bool = True,
+    deterministic: bool | None = None,
+    validate: bool = False,
+    relative_bias: RelativeBias | None = None,
+    attn_bias: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+) -> Tensor:
+    """HSTU attention of each sequence's queries over all its keys. Either side may be the longer, or empty.
+
+    `q_offsets` and `k_offsets`, each `[batch + 1]`, lay out q, and k and v. `relative_bias` takes only a time bias,
+    with both kinds of times. `attn_bias` and `attn_mask` are `[batch or 1, heads or 1, queries, keys]`, and count
+    from each sequence's first query and first key. The other arguments are those of `hstu_mha`.
+    """
+    return _attend(
+        max_seq_len=max_seq_len,
+        alpha=alpha,
+        q=q,
+        k=k,
+        v=v,
+        seq_offsets=k_offsets,
+        delta_offsets=q_offsets,
+        is_cross=True,
+        causal=False,
+        key_ranges=key_ranges,
+        attn_scale=attn_scale,
+        kernel=kernel,
+        enable_tma=enable_tma,
+        dropout_pr=dropout_pr,
+        training=training,
+        deterministic=deterministic,
+        validate=validate,
+        relative_bias=relative_bias,
+        attn_bias=attn_bias,
+        attn_mask=attn_mask,
     )

@@ -1,14 +1,17 @@
 """A schedule that the layers of a stack share, and the checks that it is this batch's."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hstu_ops import _checks
+from hstu_ops._call import FIELDS, MASK_SETTINGS
 from hstu_ops._private_apis.pytorch import version_of
 
 _SOURCES = ("seq_offsets", "num_targets", "contextual_seq_len")
+_MASK_FIELDS = [field for field in FIELDS if field.name in MASK_SETTINGS]
 _UNCOUNTED = -1  # the version of inference tensors, whose changes PyTorch does not count
 
 
@@ -20,12 +23,15 @@ class Schedule(NamedTuple):
     rows: int
     num_targets: Tensor | None
     contextual_seq_len: int | Tensor
-    version: int | None  # changes in place to the three above so far; None if it is used where it was built
+    version: int | None  # changes in place to its tensors so far; None if it is used where it was built
+    key_ranges: Tensor | None = None
+    mask: tuple[Any, ...] = ()  # what the block lists were built for
+    block_lists: Tensor | None = None
 
 
-def _version(*sources: object) -> int:
+def _version(schedule: Schedule) -> int:
     version = 0
-    for source in sources:
+    for source in schedule.seq_offsets, schedule.num_targets, schedule.contextual_seq_len, schedule.key_ranges:
         if isinstance(source, Tensor):
             if source.is_inference():
                 return _UNCOUNTED
@@ -53,56 +59,98 @@ def fields_of_schedule(schedule: Schedule, arguments: dict[str, Any], rows: int)
         return {}
     if schedule.rows != rows:
         raise ValueError(f"schedule must be built for q's {rows} rows, got one for {schedule.rows}")
-    for name in _SOURCES:
-        built_from, given = getattr(schedule, name), arguments[name]
+    for name in _SOURCES if schedule.key_ranges is None else (*_SOURCES, "key_ranges"):
+        built_from, given = getattr(schedule, name), arguments.get(name)
         if built_from is not given and not _is_same(built_from, given):
             raise ValueError(f"schedule must be built from this call's {name}, got one built from another")
+    if schedule.key_ranges is not None and schedule.mask != (mask := mask_settings(arguments)):
+        raise ValueError(
+            f"schedule must be built for this call's {', '.join(MASK_SETTINGS)}: {mask}, got {schedule.mask}"
+        )
     if schedule.version is not None:
         if torch.compiler.is_dynamo_compiling() or schedule.version == _UNCOUNTED:
             return {}
-        if _version(*[getattr(schedule, name) for name in _SOURCES]) != schedule.version:
+        if _version(schedule) != schedule.version:
             raise ValueError(
-                "schedule is stale: seq_offsets, num_targets or contextual_seq_len was changed in place after "
-                "build_schedule; build it again"
+                "schedule is stale: seq_offsets, num_targets, contextual_seq_len or key_ranges was changed in place "
+                "after build_schedule; build it again"
             )
         if schedule.table.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
             return {}  # a replay may find other offsets
-    return {"schedule": schedule.table}
+    return {"schedule": schedule.table, "block_lists": schedule.block_lists}
 
 
 def schedule_for_layers(
-    seq_offsets: Tensor, rows: int, num_targets: Tensor | None, contextual_seq_len: int | Tensor
+    seq_offsets: Tensor,
+    rows: int,
+    num_targets: Tensor | None,
+    contextual_seq_len: int | Tensor,
+    key_ranges: Tensor | None = None,
+    mask: tuple[Any, ...] = (),
 ) -> Schedule:
-    """A schedule for a caller that changes none of these tensors while it uses it."""
-    if type(seq_offsets) is not Tensor or num_targets is not None:
-        _checks.check_are_tensors({"seq_offsets": seq_offsets})
-        _checks.check_are_tensors({"num_targets": num_targets}, optional=True)
+    """For a caller that changes none of these tensors while it uses it. `mask` comes from `mask_settings`."""
+    _checks.check_are_tensors({"seq_offsets": seq_offsets})
+    _checks.check_are_tensors({"num_targets": num_targets, "key_ranges": key_ranges}, optional=True)
     if torch.jit.is_tracing():
         return Schedule(seq_offsets, seq_offsets, rows, num_targets, contextual_seq_len, None)
-    rows = rows if type(rows) is int else _checks.as_integer("rows", rows)
+    rows = _checks.as_integer("rows", rows)
     if isinstance(contextual_seq_len, Tensor):
         context, context_lens = 0, contextual_seq_len
     else:
         context, context_lens = _checks.as_length("contextual_seq_len", contextual_seq_len), None
     table = torch.ops.hstu_ops.build_schedule.default(seq_offsets, rows, num_targets, context, context_lens)
-    return Schedule(table, seq_offsets, rows, num_targets, contextual_seq_len, None)
+    if key_ranges is None:
+        return Schedule(table, seq_offsets, rows, num_targets, contextual_seq_len, None)
+    lists = torch.ops.hstu_ops.build_block_lists.default(table, key_ranges, rows, seq_offsets.shape[0] - 1, *mask)
+    return Schedule(table, seq_offsets, rows, num_targets, contextual_seq_len, None, key_ranges, mask, lists)
+
+
+def mask_settings(values: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The values of `MASK_SETTINGS`, checked."""
+    return tuple([_checks.as_field(field, values.get(field.name, field.default)) for field in _MASK_FIELDS])
 
 
 @torch.fx.wrap
 def _build_schedule(
-    seq_offsets: Tensor, rows: int, num_targets: Tensor | None, contextual_seq_len: int | Tensor
+    seq_offsets: Tensor,
+    rows: int,
+    num_targets: Tensor | None,
+    contextual_seq_len: int | Tensor,
+    key_ranges: Tensor | None = None,
+    **mask: Any,
 ) -> Schedule:
-    schedule = schedule_for_layers(seq_offsets, rows, num_targets, contextual_seq_len)
-    if torch.compiler.is_dynamo_compiling():
-        return schedule
-    return schedule._replace(version=_version(*[getattr(schedule, name) for name in _SOURCES]))
+    settings = () if key_ranges is None else mask_settings(mask)
+    schedule = schedule_for_layers(seq_offsets, rows, num_targets, contextual_seq_len, key_ranges, settings)
+    return schedule if torch.compiler.is_dynamo_compiling() else schedule._replace(version=_version(schedule))
 
 
 def build_schedule(
-    seq_offsets: Tensor, rows: int, num_targets: Tensor | None = None, contextual_seq_len: int | Tensor = 0
+    seq_offsets: Tensor,
+    rows: int,
+    num_targets: Tensor | None = None,
+    contextual_seq_len: int | Tensor = 0,
+    *,
+    key_ranges: Tensor | None = None,
+    causal: bool = True,
+    max_attn_len: int = 0,
+    min_full_attn_seq_len: int = 0,
+    global_prefix_len: int = 0,
+    target_group_size: int = 1,
 ) -> Schedule:
     """Build the kernels' tile table once, for all the layers that attend over one batch.
 
-    Pass the result to `hstu_mha` as `schedule`, with these same tensors and a q of `rows` rows.
+    Pass the result to `hstu_mha` as `schedule`, with these same tensors and a q of `rows` rows. With `key_ranges` it
+    also lists the blocks that they and the mask of the other keywords leave visible.
     """
-    return _build_schedule(seq_offsets, rows, num_targets, contextual_seq_len)
+    return _build_schedule(
+        seq_offsets,
+        rows,
+        num_targets,
+        contextual_seq_len,
+        key_ranges,
+        causal=causal,
+        max_attn_len=max_attn_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        global_prefix_len=global_prefix_len,
+        target_group_size=target_group_size,
+    )

@@ -11,6 +11,7 @@ from hstu_ops import _checks, _index_values
 from hstu_ops._call import BIASES, Call, Grads, has_own_queries, output_dtype, query_offsets_of, schedule_shape
 
 from . import registry
+from .masks.list_sizes import shared_list_bytes
 from .schedule.split import key_splits
 from .signature import LONG_REACH, Regime, Signature, key_of, key_of_grads, planner, specs_of, specs_of_grads
 
@@ -88,7 +89,11 @@ class _Checked:
         call = self.call
         for result in [results] if isinstance(results, Tensor) else results.results():
             result.zero_()
-            if has_own_queries(call) and 0 in (call.k.shape[0], self.key_rows):
+            if (
+                has_own_queries(call)
+                and not (call.is_cross or call.trims_to_fit)
+                and 0 in (call.k.shape[0], self.key_rows)
+            ):
                 result.masked_fill_(query_offsets_of(call).diff().any(), torch.nan)
 
 
@@ -162,3 +167,11 @@ def build_schedule(
     table = seq_offsets.new_empty(shape, dtype=torch.int32)
     fill_schedule(table, seq_offsets, rows, num_targets, contextual_seq_len, context_lens)
     return table
+
+
+def build_block_lists(table: Tensor, key_ranges: Tensor, rows: int, batch: int, mask: dict[str, Any]) -> Tensor:
+    """The lists of both directions, or zeros of their size where no kernel would read them."""
+    _checks.check_field_kinds(table.device, schedule=table, key_ranges=key_ranges)
+    _checks.check_key_ranges(key_ranges, rows)
+    size = shared_list_bytes(rows, batch, key_ranges.shape[1])
+    return table.new_zeros(size, dtype=torch.uint8)

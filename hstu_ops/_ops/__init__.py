@@ -17,6 +17,8 @@ position or by keyword. Exported programs store these schemas, so they only grow
 
 `build_schedule(seq_offsets, rows, num_targets, contextual_seq_len, context_lens) -> table`
 
+`build_block_lists(schedule, key_ranges, rows, batch, MASK_SETTINGS) -> lists`
+
 `layer` and `layer_backward` are a whole layer on the kernels; see `layer.py`.
 """
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks
-from hstu_ops._call import BIASES, FIELDS, Call, output_dtype, query_offsets_of, schedule_shape
+from hstu_ops._call import BIASES, FIELDS, MASK_SETTINGS, Call, output_dtype, query_offsets_of, schedule_shape
 from hstu_ops._kernels import dispatch
+from hstu_ops._kernels.masks.list_sizes import shared_list_bytes
 from hstu_ops._private_apis import pytorch as internals
 
 from .autograd import make_differentiable, pass_autograd_by
@@ -83,6 +84,11 @@ def _fake_build_schedule(seq_offsets: Tensor, rows: int, *unused: Any) -> Tensor
     return seq_offsets.new_empty(schedule_shape(rows, seq_offsets.shape[0] - 1), dtype=torch.int32)
 
 
+def _fake_build_block_lists(table: Tensor, key_ranges: Tensor, rows: int, batch: int, *unused: Any) -> Tensor:
+    _checks.check_field_kinds(table.device, key_ranges=key_ranges)
+    return table.new_empty(shared_list_bytes(rows, batch, key_ranges.shape[1]), dtype=torch.uint8)
+
+
 _define = functools.partial(define, tags=(torch.Tag.needs_exact_strides,))
 mha = _define(f"mha({SCHEMA.text}) -> Tensor", _forward, _fake_forward)
 mha_backward = _define(
@@ -101,6 +107,14 @@ build_schedule = _define(
     " Tensor? context_lens=None) -> Tensor",
     _build_schedule,
     _fake_build_schedule,
+)
+_MASK_SCHEMA = Schema([field for field in FIELDS if field.name in MASK_SETTINGS])
+build_block_lists = _define(
+    f"build_block_lists(Tensor schedule, Tensor key_ranges, SymInt rows, SymInt batch, {_MASK_SCHEMA.text}) -> Tensor",
+    lambda table, key_ranges, rows, batch, *mask: dispatch.build_block_lists(
+        table, key_ranges, rows, batch, _MASK_SCHEMA.decode(mask)
+    ),
+    _fake_build_block_lists,
 )
 
 
@@ -125,17 +139,17 @@ def _differentiate(args: Sequence[Any], saved: object, dout: Tensor, wanted: Seq
 
 
 _with_autograd = make_differentiable(mha, SCHEMA, _forward, _differentiate, "HSTUAttention")
-pass_autograd_by(mha_backward, mha_backward_into, build_schedule)
+pass_autograd_by(mha_backward, mha_backward_into, build_schedule, build_block_lists)
 
 
 def _autocast(device_type: str, keyset: Any, *given: Any) -> Tensor:
     """Casts q, k and v. Scales and biases keep their precision, as every backend applies them in fp32."""
     call, args = Call(*given), list(given)
     # Casting a paged cache would copy all of it, so there the queries take its dtype.
-    dtype, names = (torch.get_autocast_dtype(device_type), "qkv") if call.page_ids is None else (call.k.dtype, "q")
-    for name in names:
+    dtype = torch.get_autocast_dtype(device_type) if call.page_ids is None else call.k.dtype
+    for name in ("q", "k", "v") if call.page_ids is None else ("q", "target_k", "target_v"):
         tensor = getattr(call, name)
-        if tensor.dtype is not dtype and tensor.dtype is not torch.float64 and tensor.is_floating_point():
+        if tensor is not None and tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point():
             args[_INDEX[name]] = tensor.to(dtype)
     if keyset.raw_repr() in _PLAIN_AUTOCAST:
         return _with_autograd(None, args)
