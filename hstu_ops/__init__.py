@@ -3,7 +3,7 @@
 from hstu_ops._functional import Kernel, RelativeBias, cross_hstu_mha, delta_hstu_mha, hstu_mha
 from hstu_ops._kernels.dispatch import record_backends
 from hstu_ops._page_table import PageTable
-from hstu_ops._reference import reference_hstu_mha
+from hstu_ops._reference import reference_cross_hstu_mha, reference_hstu_mha
 from hstu_ops._schedule import Schedule, build_schedule
 from hstu_ops.modules import (
     CacheFullError,
@@ -38,6 +38,7 @@ __all__ = [
     "hstu_mha",
     "join_sequences",
     "record_backends",
+    "reference_cross_hstu_mha",
     "reference_hstu_mha",
     "take_last",
     "take_targets",

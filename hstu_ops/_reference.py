@@ -1,5 +1,6 @@
-"""The specification of `hstu_mha`: dense, slow and obvious. It shares no code with any backend."""
+"""The specification of `hstu_mha` and `cross_hstu_mha`: dense, slow and obvious. It shares no code with any backend."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Protocol
 
@@ -63,19 +64,25 @@ def reference_mask(
     return visible | ((j >= first_target) & (j < i) & same_group)
 
 
-def reference_relative_bias(relative_bias: RelativeBiasLike, start: int, end: int) -> list[Tensor]:
-    """The `[heads or 1, length, length]` terms that the tables add to the scores of rows `start:end`."""
+def reference_range_mask(key_ranges: Tensor, keys: int) -> Tensor:
+    """The boolean `[queries, keys]` mask of one sequence's `[queries, R, 2]` ranges."""
+    j = torch.arange(keys, device=key_ranges.device)
+    return ((key_ranges[:, :, :1] <= j) & (j < key_ranges[:, :, 1:])).any(1)
+
+
+def reference_relative_bias(relative_bias: RelativeBiasLike, queries: slice, keys: slice) -> list[Tensor]:
+    """The `[heads or 1, queries, keys]` terms that the tables add to the scores of these rows of q and of k."""
     terms = []
     if relative_bias.position is not None:
         reach = (relative_bias.position.shape[1] - 1) // 2
-        position = torch.arange(end - start, device=relative_bias.position.device)
+        position = torch.arange(keys.stop - keys.start, device=relative_bias.position.device)
         terms.append(relative_bias.position[:, (position[None, :] - position[:, None]).clamp(-reach, reach) + reach])
     if relative_bias.time is not None:
         key_times = relative_bias.key_times
         if key_times is None:
             raise ValueError("relative_bias.time needs relative_bias.key_times, got None")
         query_times = key_times if relative_bias.query_times is None else relative_bias.query_times
-        gap = (query_times[start:end, None] - key_times[None, start:end]).abs().clamp(min=1)
+        gap = (query_times[queries, None] - key_times[None, keys]).abs().clamp(min=1)
         bucket = (gap.double().log() / TIME_BUCKET_WIDTH).floor().long()
         terms.append(relative_bias.time[:, bucket.clamp(max=relative_bias.time.shape[1] - 1)])
     return terms
@@ -108,22 +115,17 @@ def reference_hstu_mha(
     global_prefix_len: int = 0,
     target_group_size: int = 1,
     schedule: object = None,
+    key_ranges: Tensor | None = None,
 ) -> Tensor:
     """What `hstu_mha` computes, one sequence at a time, in the inputs' dtype and differentiably.
 
     It takes `hstu_mha`'s arguments, checks none of them, and ignores those that only choose how to compute. Its
     dropout has `hstu_mha`'s distribution but not its draw. Memory is quadratic in the length.
     """
-    rows, heads, _ = q.shape
-    k = k.repeat_interleave(heads // k.shape[1], dim=1)
-    v = v.repeat_interleave(heads // v.shape[1], dim=1)
-    offsets = seq_offsets.tolist()
 
-    outputs = [v.new_zeros(offsets[0], heads, v.shape[2])]
-    for sequence, (start, end) in enumerate(pairwise(offsets)):
-        length = end - start
+    def mask_of(sequence: int, length: int) -> Tensor:
         context = contextual_seq_len[sequence] if isinstance(contextual_seq_len, Tensor) else contextual_seq_len
-        visible = reference_mask(
+        return reference_mask(
             length,
             causal=causal,
             num_targets=0 if num_targets is None else int(num_targets[sequence]),
@@ -134,30 +136,89 @@ def reference_hstu_mha(
             target_group_size=target_group_size,
             device=q.device,
         )
-        if attn_mask is not None:
-            visible = visible & _block_of(attn_mask, sequence, length)
 
-        scores = alpha * torch.einsum("ihd,jhd->hij", q[start:end], k[start:end])
-        biases = [] if relative_bias is None else reference_relative_bias(relative_bias, start, end)
+    terms = key_ranges, attn_scale, dropout_pr if training else 0.0, relative_bias, attn_bias, attn_mask
+    return _attention(max_seq_len, alpha, q, k, v, seq_offsets, seq_offsets, mask_of, *terms)
+
+
+def reference_cross_hstu_mha(
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    *,
+    key_ranges: Tensor | None = None,
+    attn_scale: Tensor | None = None,
+    kernel: object = "auto",
+    enable_tma: bool | None = None,
+    dropout_pr: float = 0.0,
+    training: bool = True,
+    deterministic: bool | None = None,
+    validate: bool = False,
+    relative_bias: RelativeBiasLike | None = None,
+    attn_bias: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+) -> Tensor:
+    """To `cross_hstu_mha` what `reference_hstu_mha` is to `hstu_mha`."""
+    terms = key_ranges, attn_scale, dropout_pr if training else 0.0, relative_bias, attn_bias, attn_mask
+    return _attention(max_seq_len, alpha, q, k, v, q_offsets, k_offsets, None, *terms)
+
+
+def _attention(
+    max_seq_len: int,
+    alpha: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    mask_of: Callable[[int, int], Tensor] | None,
+    key_ranges: Tensor | None,
+    attn_scale: Tensor | None,
+    dropout_pr: float,
+    relative_bias: RelativeBiasLike | None,
+    attn_bias: Tensor | None,
+    attn_mask: Tensor | None,
+) -> Tensor:
+    """`mask_of` takes a sequence's number and length. Without it, each query may see every key of its sequence."""
+    rows, heads, _ = q.shape
+    k = k.repeat_interleave(heads // k.shape[1], dim=1)
+    v = v.repeat_interleave(heads // v.shape[1], dim=1)
+    query_rows, key_rows = ([slice(*span) for span in pairwise(x.tolist())] for x in (q_offsets, k_offsets))
+
+    outputs = [v.new_zeros(int(q_offsets[0]), heads, v.shape[2])]
+    for sequence, (queries, keys) in enumerate(zip(query_rows, key_rows, strict=True)):
+        scores = alpha * torch.einsum("ihd,jhd->hij", q[queries], k[keys])
+        shape = scores.shape[1:]
+        visible = q.new_ones(shape, dtype=torch.bool) if mask_of is None else mask_of(sequence, shape[1])
+        if key_ranges is not None:
+            visible = visible & reference_range_mask(key_ranges[queries], shape[1])
+        if attn_mask is not None:
+            visible = visible & _block_of(attn_mask, sequence, shape)
+
+        biases = [] if relative_bias is None else reference_relative_bias(relative_bias, queries, keys)
         if attn_bias is not None:
-            biases.append(_block_of(attn_bias, sequence, length))
+            biases.append(_block_of(attn_bias, sequence, shape))
         for bias in biases:
             visible = visible & ~(bias <= torch.finfo(bias.dtype).min)
             scores = scores + bias.to(scores.dtype)
 
         # Hidden before the SiLU, which keeps 0 at 0 but turns -inf into NaN.
         weights = functional.silu(torch.where(visible, scores, 0))
-        weights = functional.dropout(weights, dropout_pr, training)
+        weights = functional.dropout(weights, dropout_pr)
         if attn_scale is None:
             weights = weights / max_seq_len
         else:
-            scale = attn_scale if attn_scale.ndim == 0 else attn_scale[start:end, None]
+            scale = attn_scale if attn_scale.ndim == 0 else attn_scale[queries, None]
             weights = (weights * scale).to(v.dtype)
-        outputs.append(torch.einsum("hij,jhd->ihd", weights, v[start:end]))
-    outputs.append(v.new_zeros(rows - offsets[-1], heads, v.shape[2]))
+        outputs.append(torch.einsum("hij,jhd->ihd", weights, v[keys]))
+    outputs.append(v.new_zeros(rows - int(q_offsets[-1]), heads, v.shape[2]))
     return torch.cat(outputs)
 
 
-def _block_of(dense: Tensor, sequence: int, length: int) -> Tensor:
-    """One sequence's `[heads or 1, length, length]` corner of a `[batch or 1, heads or 1, N, N]` tensor."""
-    return dense[sequence if dense.shape[0] > 1 else 0, :, :length, :length]
+def _block_of(dense: Tensor, sequence: int, shape: torch.Size) -> Tensor:
+    """One sequence's `[heads or 1, queries, keys]` corner of a dense bias or mask."""
+    return dense[sequence if dense.shape[0] > 1 else 0, :, : shape[0], : shape[1]]

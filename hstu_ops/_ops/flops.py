@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from hstu_ops._call import Call, query_offsets_of
+from hstu_ops._call import Call
+from hstu_ops._index_values import extents_of
 from hstu_ops._kernels.rowwise.operands import u_width
 
 from .layer import LayerCall
@@ -22,8 +23,10 @@ def _pairs(seq_offsets: Tensor, rows: int, key_rows: int, call: Call | None = No
     """Query-key pairs of one head. Offsets that hold no values are taken to split the rows evenly."""
     if type(seq_offsets) is not Tensor or seq_offsets.is_meta:
         return rows * key_rows // max(seq_offsets.shape[0] - 1, 1)
-    query_offsets = seq_offsets if call is None else query_offsets_of(call)
-    return int((query_offsets.long().diff() * seq_offsets.long().diff()).sum())
+    if call is None:
+        return int(seq_offsets.long().diff().square().sum())
+    extents = extents_of(call)
+    return int((extents.queries * extents.keys).sum())
 
 
 def _products(call: Call) -> tuple[int, int]:

@@ -127,7 +127,7 @@ def _visibility_and_biases(inputs, sequence, rows, dtype):
         **{name: inputs[name] for name in MASK_ARGUMENTS},
     )
     relative_bias = as_keywords(inputs).get("relative_bias")
-    biases = [] if relative_bias is None else reference_relative_bias(relative_bias, rows.start, rows.stop)
+    biases = [] if relative_bias is None else reference_relative_bias(relative_bias, rows, rows)
     if "attn_bias" in inputs:
         biases.append(block(inputs["attn_bias"]))
         visible = visible & (biases[-1] > torch.finfo(dtype).min)

@@ -41,14 +41,18 @@ def _by_kv_head(call: Call, picked: Tensor) -> Tensor:
     return by_head.reshape(len(picked), call.k.shape[-2], -1, picked.shape[3])
 
 
-def _gather_keys(call: Call, tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """The tiles' k and v, as `_gather` lays them out."""
+def _gather_keys(call: Call, tiles: Tiles, source: Tensor, of_targets: Tensor | None) -> Tensor:
+    """The tiles' k or v, as `_gather` lays them out."""
     if call.page_ids is None or call.page_offsets is None:
-        return _gather(call, call.k, tiles.key_rows), _gather(call, call.v, tiles.key_rows)
-    page_size = call.k.shape[1]
-    page = call.page_ids[call.page_offsets[tiles.sequence, None] + tiles.key_positions // page_size]
+        return _gather(call, source, tiles.key_rows)
+    page_size = source.shape[1]
+    entry = call.page_offsets[tiles.sequence, None] + tiles.key_positions // page_size
     slot = tiles.key_positions % page_size
-    return _by_kv_head(call, call.k[page, slot]), _by_kv_head(call, call.v[page, slot])
+    if of_targets is None or tiles.target_rows is None:
+        return _by_kv_head(call, source[call.page_ids[entry], slot])
+    picked, is_cached = of_targets[tiles.target_rows], tiles.target_rows < 0
+    picked[is_cached] = source[call.page_ids[entry[is_cached]], slot[is_cached]]
+    return _by_kv_head(call, picked)
 
 
 def _scatter_add(total: Tensor, rows: Tensor, values: Tensor) -> None:
@@ -74,7 +78,7 @@ def _zero_hidden(call: Call, pairs: Tensor, visible_bits: Tensor) -> Tensor:
 
 def _score(call: Call, tiles: Tiles) -> _Scored:
     q = _gather(call, call.q, tiles.query_rows).mul_(call.alpha)
-    k, v = _gather_keys(call, tiles)
+    k, v = _gather_keys(call, tiles, call.k, call.target_k), _gather_keys(call, tiles, call.v, call.target_v)
     scores = q @ k.mT
     by_head, hidden, indices = _by_head(call, scores), tiles.hidden, terms.table_indices(call, tiles)
     for name, index in indices.items():

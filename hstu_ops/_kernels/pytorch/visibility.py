@@ -1,11 +1,11 @@
-"""The mask, as three intervals of key positions for each query row."""
+"""The mask, as three intervals of key positions for each query row, and the ranges that narrow them."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hstu_ops._call import MAX_ROWS, Call
+from hstu_ops._call import MAX_ROWS, Call, has_ranges
 
 
 class Intervals(NamedTuple):
@@ -22,6 +22,9 @@ class Intervals(NamedTuple):
 
 def visible_intervals(call: Call, position: Tensor, length: Tensor, context: Tensor, targets: Tensor) -> Intervals:
     """All tensors are int64, and broadcast to the shape of `position`."""
+    if call.is_cross:
+        first = torch.zeros_like(position)
+        return Intervals(prefix_stop=first, start=first, stop=first + length, group_start=position + 1)
     history_stop = length - targets
     is_target = position >= history_stop
     is_context = position < context
@@ -49,3 +52,14 @@ def visible_intervals(call: Call, position: Tensor, length: Tensor, context: Ten
         stop=stop_within(reach),
         group_start=torch.where(is_target & ~is_short, position - in_group, position),
     )
+
+
+def row_ranges(call: Call, row: Tensor, position: Tensor) -> Tensor | None:
+    """`key_ranges`, cut to `keys_before` and `keys_after`: int32 [*row.shape, ranges, 2]. None if there are none."""
+    if not has_ranges(call):
+        return None
+    before, after = (MAX_ROWS if side < 0 else min(side, MAX_ROWS) for side in (call.keys_before, call.keys_after))
+    window = torch.stack([position - before, position + after + 1], -1).clamp_(0, MAX_ROWS)[..., None, :]
+    if call.key_ranges is None:
+        return window.int()
+    return call.key_ranges[row].long().clamp_(window[..., :1], window[..., 1:]).int()
