@@ -1,5 +1,6 @@
 """HSTU attention for PyTorch, on jagged batches."""
 
+from hstu_ops import masks as masks
 from hstu_ops._functional import Kernel, RelativeBias, cross_hstu_mha, delta_hstu_mha, hstu_mha
 from hstu_ops._kernels.dispatch import record_backends
 from hstu_ops._page_table import PageTable

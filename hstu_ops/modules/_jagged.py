@@ -57,8 +57,10 @@ def _join_sequences(history: Any, candidates: Any, context: Any) -> tuple[Any, T
     named = {"context": context, "history": history, "candidates": candidates}
     given = {name: part for name, part in named.items() if part is not None}
     parts = [_part(name, part, history_values, history_offsets) for name, part in given.items()]
-    jagged = [(name, *part) for name, part in zip(given, parts, strict=True) if not is_plain(given[name])]
-    is_malformed = functools.reduce(operator.or_, [_check_offsets(*each) for each in jagged])
+    jagged = [
+        (name, part[0].shape[0], part[1]) for name, part in zip(given, parts, strict=True) if not is_plain(given[name])
+    ]
+    is_malformed = functools.reduce(operator.or_, [check_offsets(*each) for each in jagged])
     offsets = torch.stack([part_offsets - part_offsets[0] for _, part_offsets in parts]).sum(0)
     rows = sum([values.shape[0] for values, _ in parts])
     starts, places = offsets[:-1], []
@@ -93,9 +95,9 @@ def _take_targets(x: Any, num_targets: Tensor, rows: Any) -> Any:
     offsets, target_offsets = offsets.long(), offsets_from(num_targets)
     misfits = (num_targets < 0) | (num_targets > offsets.diff())
     is_malformed = (
-        _check_offsets("x", values, offsets)
-        | _refuse(misfits.any(), "num_targets must lie between 0 and each sequence's length")
-        | _refuse(target_offsets[-1] > rows, "rows must be at least the sum of num_targets")
+        check_offsets("x", values.shape[0], offsets)
+        | refuse(misfits.any(), "num_targets must lie between 0 and each sequence's length")
+        | refuse(target_offsets[-1] > rows, "rows must be at least the sum of num_targets")
     )
     sources = _relocate(rows, target_offsets, offsets[1:] - num_targets, values.shape[0], is_malformed)
     weights = weights_of(x)
@@ -110,7 +112,7 @@ def _take_targets(x: Any, num_targets: Tensor, rows: Any) -> Any:
 def _take_last(x: Any) -> Tensor:
     values, offsets = _unpack("x", x)
     offsets = offsets.long()
-    is_malformed = _check_offsets("x", values, offsets)
+    is_malformed = check_offsets("x", values.shape[0], offsets)
     sources = (offsets[1:] - 1).masked_fill((offsets[1:] == offsets[:-1]) | is_malformed, values.shape[0])
     return _gather(values, sources, is_malformed)
 
@@ -136,14 +138,14 @@ def _unpack(name: str, x: Any) -> tuple[Tensor, Tensor]:
     return values, offsets
 
 
-def _check_offsets(name: str, values: Tensor, offsets: Tensor) -> Tensor:
+def check_offsets(name: str, rows: int, offsets: Tensor) -> Tensor:
     """Whether these int64 offsets are malformed."""
     earlier = torch.nn.functional.pad(offsets, (1, 0))[:-1]
-    is_malformed = (offsets.maximum(earlier).clamp(max=values.shape[0]) != offsets).any()
-    return _refuse(is_malformed, f"the offsets of {name} must not decrease, and must lie between 0 and its rows")
+    is_malformed = (offsets.maximum(earlier).clamp(max=rows) != offsets).any()
+    return refuse(is_malformed, f"the offsets of {name} must not decrease, and must lie between 0 and its rows")
 
 
-def _refuse(is_malformed: Tensor, message: str) -> Tensor:
+def refuse(is_malformed: Tensor, message: str) -> Tensor:
     """Raise on a CPU, also in a traced program. On a GPU, that assertion would end the process's CUDA."""
     if is_malformed.is_cpu:
         try:

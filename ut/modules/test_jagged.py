@@ -177,7 +177,7 @@ def test_malformed_offsets_raise_in_a_compiled_graph():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.uint8], ids=str)
 def test_malformed_input_marks_every_row_and_offset_on_a_gpu(dtype, monkeypatch):
     if not ON_GPU:  # a CPU then takes the same steps, and raises on any index that would assert on a GPU
-        monkeypatch.setattr(_jagged, "_refuse", lambda is_malformed, message: is_malformed)
+        monkeypatch.setattr(_jagged, "refuse", lambda is_malformed, message: is_malformed)
     values = torch.ones(10, 3, dtype=dtype, device=DEVICE)
     results = [call() for offsets in MALFORMED for call in calls_on(values, torch.tensor(offsets, device=DEVICE))]
     for counts in [5, 0], [-1, 2], [3, 3]:
