@@ -12,7 +12,7 @@ from hstu_ops._call import BIASES, Call, Grads, has_own_queries, output_dtype, q
 
 from . import registry
 from .masks.list_sizes import shared_list_bytes
-from .schedule.split import key_splits
+from .schedule.split import count_splits
 from .signature import LONG_REACH, Regime, Signature, key_of, key_of_grads, planner, specs_of, specs_of_grads
 
 # From torch 2.9 on, reading allow_tf32 raises once a program has set fp32_precision.
@@ -68,12 +68,19 @@ class _Checked:
         if not (self.rows and self.key_rows and self.sequences and q.numel() and call.k.numel()):
             self._fill_without_work(results)
             return
+        key_splits = query_splits = 1
+        if has_own_queries(call):
+            heads, device = (q.shape[1] if grads_key is None else call.k.shape[1]), q.device
+            key_splits = min(count_splits(self.rows, heads, self.key_rows, self.sequences, device), 3)
+            if grads_key is not None:
+                query_splits = min(count_splits(self.key_rows, heads, self.rows, self.sequences, device), 3)
         regime = (
             torch.are_deterministic_algorithms_enabled() if call.deterministic is None else call.deterministic,
             q.dtype is torch.float32 and _allows_tf32(),
             # Under a window, rows see few keys however long their sequence is.
             (call.max_attn_len or call.max_seq_len) >= LONG_REACH,
-            min(key_splits(q, self.key_rows, self.sequences), 3) if has_own_queries(call) else 1,
+            key_splits,
+            query_splits,
             call.attn_bias is not None and self.sequences == 1,
         )
         name, plan = plan_for(self.key, regime, grads_key)
@@ -174,4 +181,12 @@ def build_block_lists(table: Tensor, key_ranges: Tensor, rows: int, batch: int, 
     _checks.check_field_kinds(table.device, schedule=table, key_ranges=key_ranges)
     _checks.check_key_ranges(key_ranges, rows)
     size = shared_list_bytes(rows, batch, key_ranges.shape[1])
-    return table.new_zeros(size, dtype=torch.uint8)
+    if table.shape != schedule_shape(rows, batch):
+        raise ValueError(f"schedule must be built for these {rows} rows and {batch} sequences, got {list(table.shape)}")
+    if not (rows and batch) or registry.device_refusal(table.device) is not None:
+        return table.new_zeros(size, dtype=torch.uint8)
+    from .masks.plan import fill_block_lists
+
+    lists = table.new_empty(size, dtype=torch.uint8)
+    fill_block_lists(lists, table, key_ranges, batch, mask)
+    return lists

@@ -1,4 +1,4 @@
-"""All that a pass needs before its attention kernel, in one buffer and one launch.
+"""All that a pass needs before its attention kernel, in one buffer and one launch. Key ranges add a launch a side.
 
 The kernel's programs fall into groups, each with one job: the tile table, zeroed sums and counters, and the copies of
 the bias tables and times that the attention reads.
@@ -16,16 +16,19 @@ from hstu_ops._call import (
     SCHEDULE_FIELDS,
     Call,
     dense_terms,
+    has_gaps,
     has_own_queries,
+    has_ranges,
     has_terms,
     key_rows_of,
     schedule_shape,
 )
 
 from .masks.hstu import mask_arguments
+from .masks.plan import BlockLists
 from .runtime.arguments import Given, Region, allocate_regions
 from .runtime.launcher import CompileOptions, Launch, kernel
-from .schedule.build import build_table, programs_for_table
+from .schedule.build import OWN_QUERIES, Sizes, build_table, layout_of, programs_for_table
 from .score.block_times import copy_block_times
 from .score.buckets import LOOK_UP_PROGRAMS, fill_look_up
 from .score.position import Position, pad_positions, programs_for_positions
@@ -35,28 +38,37 @@ from .score.terms import TermsPlan
 from .score.time import Time
 from .signature import Signature, planner
 
-_INDEX_TENSORS = ("seq_offsets", "delta_offsets", "num_targets", "context_lens", "page_ids", "page_offsets")
+_INDEX_TENSORS = (
+    *("seq_offsets", "delta_offsets", "num_targets", "context_lens", "used_queries", "used_keys"),
+    *("page_ids", "page_offsets", "last_page_lens"),
+)
 _ZEROED_WORDS = tl.constexpr(4096)
 _OPTIONS = CompileOptions(num_warps=8)
 # What a prologue without terms, pages or a dense term's limit binds.
 _TABLE_ALONE: dict[str, Any] = {
-    **dict.fromkeys(("zeroed", "position_bias", "time_bias", *_INDEX_TENSORS)),
+    **dict.fromkeys(("key_table", "zeroed", "position_bias", "time_bias", *_INDEX_TENSORS)),
     **dict.fromkeys(("zeroed_words", "position_programs", "look_up_programs", "key_time_programs"), 0),
     **dict.fromkeys(("position_head_stride", "position_stride", "position_entries", "query_time_programs"), 0),
     **dict.fromkeys(("time_head_stride", "time_stride", "time_entries", "id_count", "page_count", "BLOCK_N"), 0),
-    **{"position": (), "time": (), "page_size": 1, "longest": MAX_ROWS, "OWN_QUERIES": False, "QUERY_BLOCKS": False},
+    **{"position": (), "time": (), "page_size": 1, "LAYOUT": 0, "QUERY_BLOCKS": False},
+    **dict.fromkeys(("most_queries", "most_keys"), MAX_ROWS),
 }
+_NO_RANGES = {"lists": (), "RANGES": 0}
 
 
 @kernel(triton.jit, any_alignment=(*_INDEX_TENSORS, "position_bias", "time_bias"))
 def hstu_prologue(
     table: tl.tensor,
+    key_table: tl.tensor,
     seq_offsets: tl.tensor,
     delta_offsets: tl.tensor,
     num_targets: tl.tensor,
     context_lens: tl.tensor,
+    used_queries: tl.tensor,
+    used_keys: tl.tensor,
     page_ids: tl.tensor,
     page_offsets: tl.tensor,
+    last_page_lens: tl.tensor,
     zeroed: tl.tensor,
     position_bias: tl.tensor,
     time_bias: tl.tensor,
@@ -66,7 +78,8 @@ def hstu_prologue(
     query_rows: tl.int32,
     key_rows: tl.int32,
     shared_context: tl.int32,
-    longest: tl.int32,
+    most_queries: tl.int32,
+    most_keys: tl.int32,
     id_count: tl.int32,
     page_count: tl.int32,
     page_size: tl.int32,
@@ -82,19 +95,26 @@ def hstu_prologue(
     look_up_programs: tl.int32,
     key_time_programs: tl.int32,
     query_time_programs: tl.int32,
-    OWN_QUERIES: tl.constexpr,
+    LAYOUT: tl.constexpr,
     QUERY_BLOCKS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)  # counts from the first of each group in turn
     if table is not None:
-        if program < table_programs:
+        tables: tl.constexpr = 1 if key_table is None else 2
+        if program < tables * table_programs:
+            own_table, of_keys = table, program >= table_programs if tables == 2 else False
+            if key_table is not None:
+                if of_keys:
+                    own_table = key_table
+            sizes = Sizes(
+                batch, query_rows, key_rows, shared_context, most_queries, most_keys, id_count, page_count, page_size
+            )
             build_table(
-                program, table_programs, table, seq_offsets, delta_offsets, num_targets, context_lens, page_ids,
-                page_offsets, batch, query_rows, key_rows, shared_context, longest, id_count, page_count, page_size,
-                OWN_QUERIES,
+                program % table_programs, table_programs, own_table, of_keys, seq_offsets, delta_offsets, num_targets,
+                context_lens, used_queries, used_keys, page_ids, page_offsets, last_page_lens, sizes, LAYOUT,
             )  # fmt: skip
-        program -= table_programs
+        program -= tables * table_programs
     if len(position):
         if _is_among(program, position_programs):
             pad_positions(
@@ -110,7 +130,7 @@ def hstu_prologue(
         program -= key_time_programs
     if QUERY_BLOCKS:
         if _is_among(program, query_time_programs):
-            if OWN_QUERIES:
+            if OWN_QUERIES & LAYOUT:
                 copy_block_times(
                     program, time.query_times, time.query_blocks, delta_offsets, batch, query_rows, BLOCK_N
                 )
@@ -142,24 +162,31 @@ class Prologue:
 
     def __init__(self, signature: Signature, block_n: int, zeroed: dict[str, int] | None = None) -> None:
         """`zeroed` has the bytes of the caller's own regions that must begin as zeros."""
-        call, heads = signature.call, signature.call.q.shape[1]
+        call, heads, backward = signature.call, signature.call.q.shape[1], signature.grads is not None
         self._device = call.q.device
         self._indices = [name for name in _INDEX_TENSORS if getattr(call, name) is not None]
         self._terms = TermsPlan(signature, block_n) if has_terms(call) else None
         self._zeroed = (zeroed or {}) | (self._terms.zeroed if self._terms else {})
         self._filled = self._terms.filled if self._terms else {}
         self.terms = self._terms.terms if self._terms else None
+        self._segments = 3 if has_gaps(call) else 1  # for each sequence
         # A schedule built earlier does not know that no sequence may be longer than a dense term.
-        longest = min([MAX_ROWS, *(dense.shape[3] for dense in dense_terms(call).values())])
-        self._builds_table = call.schedule is None or longest < MAX_ROWS
+        self._builds_table = call.schedule is None or has_own_queries(call) or bool(dense_terms(call))
+        self._has_key_table = backward and has_own_queries(call)
         table = Region("table", torch.int32) if self._builds_table else Given("table")
-        self.arguments = mask_arguments(call) | scale_arguments(call)
-        self.arguments |= {"table": table, "terms": self.terms, "half_alpha": call.alpha / 2}
+        tables = {"table": table, "key_table": Region("key_table", torch.int32) if self._has_key_table else table}
+        self._lists = BlockLists(call, tables, backward) if has_ranges(call) else None
+        self.arguments = mask_arguments(call) | scale_arguments(call) | tables
+        self.arguments |= {"terms": self.terms, "half_alpha": call.alpha / 2}
+        self.arguments |= {"lists": self._lists.lists, "RANGES": self._lists.count} if self._lists else _NO_RANGES
         self.arguments |= dict.fromkeys(() if call.page_ids is not None else ("page_ids", "page_offsets"))
 
         bound: dict[str, Any] = _TABLE_ALONE | {name: Given(name) for name in self._indices}
-        bound |= {"shared_context": call.contextual_seq_len, "longest": longest, "OWN_QUERIES": has_own_queries(call)}
+        bound |= {"shared_context": call.contextual_seq_len, "LAYOUT": layout_of(call)}
+        for name, dim in ("most_queries", 2), ("most_keys", 3):
+            bound[name] = min([MAX_ROWS, *(dense.shape[dim] for dense in dense_terms(call).values())])
         bound |= {"table": table} if self._builds_table else {"table": None, "table_programs": 0}
+        bound["key_table"] = tables["key_table"] if self._has_key_table else None
         if call.page_ids is not None:
             bound |= {"id_count": Given("id_count"), "page_count": min(call.k.shape[0], MAX_ROWS)}
             bound |= {"page_size": call.k.shape[1]}
@@ -189,18 +216,32 @@ class Prologue:
             given["key_time_programs"] = given["query_time_programs"] = 0
             self._terms.give(call, given, zeroed := dict(zeroed), filled)
             programs += given["key_time_programs"] + given["query_time_programs"]
-        table_rows = given["table_rows"] = schedule_shape(rows, batch)[0]
+        segments = batch * self._segments
+        given["table_rows"] = given["key_table_rows"] = schedule_shape(rows, segments)[0]
         if self._builds_table:
-            filled["table"] = 4 * SCHEDULE_FIELDS * table_rows
-            given["table_programs"] = programs_for_table(batch)
+            filled["table"] = 4 * SCHEDULE_FIELDS * given["table_rows"]
+            given["table_programs"] = programs_for_table(segments)
             programs += given["table_programs"]
+            if self._has_key_table:
+                given["key_table_rows"] = schedule_shape(given["key_rows"], segments)[0]
+                filled["key_table"] = 4 * SCHEDULE_FIELDS * given["key_table_rows"]
+                programs += given["table_programs"]
         elif call.schedule is not None:
             given["table"] = call.schedule.contiguous()
+        lists = self._lists
+        if lists is not None:
+            if lists.are_shared and call.block_lists is not None:
+                lists.find(call.block_lists, given)
+                lists = None
+            else:
+                filled |= lists.regions(given)
         if zeroed or filled or self._filled:
             words = given["zeroed_words"] = allocate_regions(given, self._device, zeroed, self._filled, filled) // 8
             programs += -(-words // _ZEROED_WORDS.value)
         if programs:
             self._launch(programs, given)
+        if lists is not None:
+            lists.build(call.key_ranges, given)
         return given
 
 

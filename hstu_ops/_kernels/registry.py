@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 
 import torch
 
-from hstu_ops._call import Call, has_gaps, has_ranges
+from hstu_ops._call import Call
 from hstu_ops._private_apis.pytorch import constant_for_compiler
 
 from .signature import Signature
@@ -73,10 +73,6 @@ def _refusal(name: str, signature: Signature) -> str | None:
     backend = load(name)
     if isinstance(backend, str):
         return backend
-    call = signature.call
-    is_new = call.is_cross or has_ranges(call) or has_gaps(call) or not call.last_page_lens is call.target_k is None
-    if is_new and name != "pytorch":
-        return "the kernels do not take these arguments"
     return (None if name == "pytorch" else device_refusal(signature.call.q.device)) or backend.refusal(signature)
 
 

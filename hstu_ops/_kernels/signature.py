@@ -60,7 +60,8 @@ class Regime(NamedTuple):
     deterministic: bool = False
     tf32: bool = False
     is_long: bool = False
-    key_splits: int = 1  # 1, 2, or 3 for any more
+    key_splits: int = 1  # programs that share a query tile's keys: 1, 2, or 3 for any more
+    query_splits: int = 1  # likewise for a key tile's queries
     has_one_sequence: bool = False
 
 

@@ -51,7 +51,7 @@ FAULTS = {
         "hstu_ops/_kernels/masks/hstu.py", {"own - mask.window, 0)": "own - mask.window + 1, 0)"}, _WRONG_VALUES
     ),
     "context_lost_in_backward": Fault(
-        "hstu_ops/_kernels/masks/blocks.py",
+        "hstu_ops/_kernels/masks/runs.py",
         {"tl.where(has_history, mask.context, 0)": "tl.where(has_history, 0, 0)"},
         _WRONG_VALUES,
     ),

@@ -11,8 +11,8 @@ from ut.support.backends import DEVICE
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from hstu_ops._kernels.masks.blocks import block_at, count_steps, key_blocks, needs_mask, query_blocks  # noqa: E402
 from hstu_ops._kernels.masks.hstu import GENERAL, MaskParams, mask_of  # noqa: E402
+from hstu_ops._kernels.masks.runs import block_at, count_steps, key_blocks, needs_mask, query_blocks  # noqa: E402
 from hstu_ops._kernels.schedule.table import Tile  # noqa: E402
 
 CASES = 2048
@@ -29,7 +29,7 @@ def _mark_visits(cases, marks, KEYS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: 
     params = MaskParams(tl.load(at + 3), tl.load(at + 4), tl.load(at + 5), tl.load(at + 6), tl.load(at + 7))
     mask = mask_of(tile, params, GENERAL)
     row = tl.load(at + 8)
-    blocks = key_blocks(mask, row, ROWS, BLOCK_N) if KEYS else query_blocks(mask, row, ROWS, BLOCK_N)
+    blocks = key_blocks(mask, row, ROWS, BLOCK_N) if KEYS else query_blocks(mask, row, 0, ROWS, BLOCK_N)
     for step in range(TILES):
         visited = block_at(blocks, step)
         tl.atomic_add(
@@ -58,7 +58,7 @@ def draw(rng, rows):
 
 @pytest.mark.parametrize("keys", [True, False], ids=["keys", "queries"])
 @pytest.mark.parametrize(("rows", "step"), [(4, 4), (8, 4), (4, 8)])
-def test_walks_visit_the_visible_tiles_and_mask_the_edges(keys, rows, step):
+def test_runs_cover_the_visible_blocks_and_mask_the_edges(keys, rows, step):
     rng = random.Random(rows * step + keys)
     cases = [draw(rng, rows) for _ in range(CASES)]
     marks = torch.zeros(CASES, LONGEST // step, dtype=torch.int32, device=DEVICE)

@@ -1,11 +1,12 @@
 """One consumer warpgroup's part in a pass."""
 
-from hstu_ops._kernels.masks.blocks import block_at, count_steps, steps_before
+from hstu_ops._kernels.masks.blocks import part_of
+from hstu_ops._kernels.schedule.table import rows_of
 from hstu_ops._kernels.score.scale import gradient_gain, key_factor, query_factors
 from hstu_ops._private_apis.gluon import fence_async_shared, gl, gluon, mbarrier
 
 from .mainloop import Run, accumulator_layout, sum_gradients, sum_weights, sum_weights_overlapped, zero_accumulator
-from .passes import CONSUMER_ROWS, Job, Pass, blocks_from, first_row, streamed_blocks
+from .passes import CONSUMER_ROWS, Job, Pass, first_row, stream_of
 from .pipeline import skip, stage_of, wait_full
 
 
@@ -15,28 +16,33 @@ def compute_pass(pipes: gl.tuple, counts: gl.tuple, job: Job, work: Pass, SIDE: 
     stream_count, held_count = counts
     tile = work.tile
     members: gl.constexpr = T.heads_per_key if T.holds_keys else 1
-    streamed, steps = streamed_blocks(work, T)
-    row = first_row(tile, SIDE)
-    if row < tile.queries:
-        own = blocks_from(work, row, CONSUMER_ROWS, T)
-        # Tiles at either end of the stream may be for the other consumer alone.
-        first = steps_before(streamed, block_at(own, 0))
-        end = steps_before(streamed, block_at(own, count_steps(own) - 1) + 1)
+    streamed = stream_of(job, work, T)
+    steps, row = streamed.steps, first_row(tile, SIDE)
+    if row < rows_of(tile, T.holds_keys)[1]:
+        blocks, first, end = part_of(
+            streamed.blocks, job.lists, tile, work.mask, row, CONSUMER_ROWS, T.block_n, T.holds_keys, T.mask, T.ranges
+        )
+        if T.targets_apart:
+            first = gl.minimum(first, streamed.paged_steps)
+            end = gl.where(steps > streamed.paged_steps, steps, gl.minimum(end, steps))
+        if T.ranges or T.own_queries or T.targets_apart:
+            # These rows may see nothing. The loops take a step at least, which the mask then hides.
+            first = gl.minimum(first, steps - 1)
+            end = gl.maximum(end, first + 1)
         if T.holds_keys:
             columns = gl.arange(0, T.block_n, gl.BlockedLayout([1], [32], [4], [0]))
-            factor = key_factor(job.scale, tile, streamed, columns, T.scale, held.stages.dtype)
+            factor = key_factor(job.scale, tile, blocks, 0, steps, columns, T.scale, T.ranges, held.stages.dtype)
         else:
             rows = row + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(T.width)))
             factor = query_factors(job.scale, tile, rows[:, None], T.scale)
         gain = gradient_gain(factor, job.half_alpha, held.stages.dtype) if len(work.held) == 2 else 1.0
-        position = tile.length - tile.queries + row
 
         for index in gl.static_range(len(work.held)):
             wait_full(held, held_count + index)
         totals = (zero_accumulator(T.width), zero_accumulator(T.width))[: len(work.results)]
         for member in range(gl.where(steps > 0, members, 0)):
             head = work.head * members + member
-            run = Run(held, held_count, stream, streamed, own, first, end, position, factor, head)
+            run = Run(held, held_count, stream, streamed, blocks, first, end, row, factor, head)
             count = stream_count + 2 * steps * member
             skip(stream, count, count + 2 * first)
             if len(work.held) == 2:

@@ -27,7 +27,7 @@ def _follow(
     counts = (0, 0) if COUNTS == 2 else 0
     received = 0
     item = receive(mailbox, received)
-    while item.tile.queries > 0:
+    while (item.tile.queries | item.tile.length) > 0:
         counts = run_passes(role, pipes, counts, job, item, SIDE, T)
         received += 1
         item = receive(mailbox, received)
@@ -57,12 +57,15 @@ def hstu_forward_hopper(
     counters: gl.tensor,
     scales: gl.tensor,
     terms: gl.tuple,
+    lists: gl.tuple,
     page_ids: gl.tensor,
     page_offsets: gl.tensor,
     q: gl.base_value,
     k: gl.base_value,
     v: gl.base_value,
     out: gl.base_value,
+    target_k: gl.base_value,
+    target_v: gl.base_value,
     causal: gl.int32,
     window: gl.int32,
     full_rows: gl.int32,
@@ -79,16 +82,19 @@ def hstu_forward_hopper(
     # A tuple that goes to other warps cannot hold None.
     scale = Scale(table if scales is None else scales, constant_scale)
     paging = Paging(page_ids, page_offsets) if T.page else Paging(table, table)
-    job = Job((q, k, v), (out,), params, scale, half_alpha, paging, page_stride, () if terms is None else terms)
-    _specialize(job, table, counters, heads, T)
+    inputs = (q, k, v, target_k, target_v) if T.targets_apart else (q, k, v)
+    job = Job(inputs, (out,), params, scale, half_alpha, paging, page_stride, () if terms is None else terms, lists)
+    _specialize(job, (table,), counters, heads, T)
 
 
 @kernel(gluon.jit, any_alignment=("scales",))
 def hstu_backward_hopper(
     table: gl.tensor,
+    key_table: gl.tensor,
     counters: gl.tensor,
     scales: gl.tensor,
     terms: gl.tuple,
+    lists: gl.tuple,
     q: gl.base_value,
     k: gl.base_value,
     v: gl.base_value,
@@ -109,12 +115,13 @@ def hstu_backward_hopper(
     params = MaskParams(causal, window, full_rows, prefix, group)
     scale = Scale(table if scales is None else scales, constant_scale)
     unpaged = Paging(table, table), heads
-    job = Job((q, k, v, dout), (dq, dk, dv), params, scale, half_alpha, *unpaged, () if terms is None else terms)
-    _specialize(job, table, counters, heads, traits_of(TRAITS))
+    job = Job((q, k, v, dout), (dq, dk, dv), params, scale, half_alpha, *unpaged, () if terms is None else terms, lists)
+    T: gl.constexpr = traits_of(TRAITS)
+    _specialize(job, (table, key_table) if T.own_queries else (table,), counters, heads, T)
 
 
 @gluon.jit
-def _specialize(job: Job, table: gl.tensor, counter: gl.tensor, heads: gl.tensor, T: gl.constexpr) -> None:
+def _specialize(job: Job, tables: gl.tuple, counter: gl.tensor, heads: gl.tensor, T: gl.constexpr) -> None:
     """Give each warp its role."""
     q = job.inputs[0]
     stream = _tile_pipeline(q.dtype, T.stream_stages, T.block_n, T.width, 2)
@@ -128,7 +135,7 @@ def _specialize(job: Job, table: gl.tensor, counter: gl.tensor, heads: gl.tensor
         [
             (_consumer, ((stream, held0, finished0), mailbox, job, gl.constexpr(0), T)),
             (_consumer, ((stream, held1, finished1), mailbox, job, gl.constexpr(1), T)),
-            (producer, ((stream, held0, held1), mailbox, job, table, counter, heads, T)),
+            (producer, ((stream, held0, held1), mailbox, job, tables, counter, heads, T)),
             (_storer, ((held0, finished0), mailbox, job, gl.constexpr(0), T)),
             (_storer, ((held1, finished1), mailbox, job, gl.constexpr(1), T)),
         ],

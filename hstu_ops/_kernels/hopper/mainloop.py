@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from hstu_ops._kernels.masks.blocks import BlockRuns, block_at, needs_mask
-from hstu_ops._kernels.masks.hstu import hide_unseen
+from hstu_ops._kernels.masks.blocks import hide, visit
+from hstu_ops._kernels.schedule.table import query_shift
 from hstu_ops._kernels.score.activation import silu_and_excess
 from hstu_ops._kernels.score.axes import Axes
 from hstu_ops._kernels.score.hook import Fetched, Held, add_gradients, fetch, hold, rescore
 from hstu_ops._kernels.score.scale import PER_ROW, gradient_gain, query_factors
 from hstu_ops._private_apis.gluon import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 
-from .passes import CONSUMER_ROWS, Job, Pass
+from .passes import CONSUMER_ROWS, Job, Pass, Stream, target_row
 from .pipeline import Pipeline, release, stage_of, wait_full
 
 
@@ -20,13 +20,19 @@ class Run(NamedTuple):
     held: Pipeline
     held_count: gl.tensor
     stream: Pipeline
-    streamed: BlockRuns
-    own: BlockRuns  # says which tiles this consumer must mask
+    streamed: Stream
+    blocks: tuple  # the stream's, as this consumer must mask them
     first: gl.tensor
     end: gl.tensor
-    position: gl.tensor  # of the consumer's first row in the sequence
+    row: gl.tensor  # the consumer's first
     factor: gl.tensor  # what per-row scales are divided by
     head: gl.tensor  # of q
+
+
+class _Visit(NamedTuple):
+    number: gl.tensor
+    row: gl.tensor  # its first
+    masked: gl.tensor
 
 
 @gluon.constexpr_function
@@ -46,15 +52,17 @@ def sum_weights_overlapped(
     """Add up out or dv. Each step finds its weights while the tensor cores sum those of the step before."""
     gl.static_assert(not T.has_terms)
     stream = run.stream
+    block = _visit(run.first, run, T)
     scores = warpgroup_mma_wait(0, [_start_products(0, count, run.first, run, T)])
     release(stream, count)
-    weights = _as_left(_weigh(scores, run.first, job, work, run, T), run, T)
+    weights = _as_left(_activate(scores * job.half_alpha, block, job, work, run, T)[0], run, T)
     for step in range(run.first + 1, run.end):
         pending = _start_products(0, count + 2, step, run, T)
         summing = warpgroup_mma(weights, wait_full(stream, count + 1), total, is_async=True)
+        following = _visit(step, run, T)
         scores = warpgroup_mma_wait(1, [pending])
         release(stream, count + 2)
-        next_weights = _weigh(scores, step, job, work, run, T)
+        next_weights = _activate(scores * job.half_alpha, following, job, work, run, T)[0]
         total, weights = warpgroup_mma_wait(0, [summing, weights])
         release(stream, count + 1)
         weights = _as_left(next_weights, run, T)
@@ -72,9 +80,9 @@ def sum_weights(total: gl.tensor, count: gl.tensor, job: Job, work: Pass, run: R
     held, kinds = _hold(job, work, run, T)
     for step in range(run.first, run.end):
         pending = _start_products(0, count, step, run, T)
-        at, fetched, kinds = _fetch(step, held, kinds, job, run, T)
+        block, fetched, kinds = _fetch(step, held, kinds, job, run, T)
         scores = warpgroup_mma_wait(0, [pending])
-        weights = _as_left(_activate(_halve(scores, held, fetched, job, T), at, job, work, run, T)[0], run, T)
+        weights = _as_left(_activate(_halve(scores, held, fetched, job, T), block, job, work, run, T)[0], run, T)
         summing = warpgroup_mma(weights, wait_full(stream, count + 1), total, is_async=True)
         release(stream, count)
         total, weights = warpgroup_mma_wait(0, [summing, weights])
@@ -91,26 +99,24 @@ def sum_gradients(totals: gl.tuple, count: gl.tensor, job: Job, work: Pass, run:
     # Where the sums leave few registers, the terms borrow those of the second matmul, which then starts late.
     LATE: gl.constexpr = T.has_terms and len(totals) * T.width > 128
     factors = (
-        run.factor
-        if T.holds_keys
-        else query_factors(job.scale, work.tile, _held_rows(run, T) - (work.tile.length - work.tile.queries), T.scale)
+        run.factor if T.holds_keys else query_factors(job.scale, work.tile, (run.row + _axes(T).rows)[:, None], T.scale)
     )
     gain = gradient_gain(factors, job.half_alpha, stream.stages.dtype)
     for step in range(run.first, run.end):
         pending_scores = _start_products(0, count, step, run, T)
         if not LATE:
             pending_dweights = _start_products(1, count + 1, step, run, T)
-        at, fetched, kinds = _fetch(step, held, kinds, job, run, T)
+        block, fetched, kinds = _fetch(step, held, kinds, job, run, T)
         half = _halve(warpgroup_mma_wait(0 if LATE else 1, [pending_scores]), held, fetched, job, T)
         if LATE:
             pending_dweights = _start_products(1, count + 1, step, run, T)
-        weights, excess = _activate(half, at, job, work, run, T)
+        weights, excess = _activate(half, block, job, work, run, T)
         if stream.stages.dtype == gl.float16:
             slope = excess * gain + gain
         if len(totals) == 2:
             weights = _as_left(weights, run, T)
             summing_dv = warpgroup_mma(weights, stage_of(stream.stages, count + 1), totals[1], is_async=True)
-        dweights = _scale_rows(warpgroup_mma_wait(len(totals) - 1, [pending_dweights]), at, job, work, run, T)
+        dweights = _scale_rows(warpgroup_mma_wait(len(totals) - 1, [pending_dweights]), block, job, work, run, T)
         dhalf = dweights * slope if stream.stages.dtype == gl.float16 else gl.fma(dweights, excess, dweights)
         dscores = _as_left(dhalf, run, T)
         summing = warpgroup_mma(dscores, stage_of(stream.stages, count), totals[0], is_async=True)
@@ -149,14 +155,33 @@ def _as_left(x: gl.tensor, run: Run, T: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _hold(job: Job, work: Pass, run: Run, T: gl.constexpr) -> tuple:
     terms = job.terms if T.has_terms else None
-    return hold(terms, work.tile, run.head, run.position, _axes(T), T.holds_keys)
+    return hold(
+        terms,
+        work.tile,
+        run.head,
+        run.row if T.holds_keys else query_shift(work.tile) + run.row,
+        _axes(T),
+        T.holds_keys,
+    )
+
+
+@gluon.jit
+def _visit(step: gl.tensor, run: Run, T: gl.constexpr) -> _Visit:
+    if T.targets_apart:
+        is_paged = step < run.streamed.paged_steps
+        at, masked = visit(run.blocks, gl.where(is_paged, step, 0), T.ranges)
+        block = _Visit(at, gl.where(is_paged, at * T.block_n, target_row(run.streamed, step, T)), masked | ~is_paged)
+    else:
+        at, masked = visit(run.blocks, step, T.ranges)
+        block = _Visit(at, at * T.block_n, masked)
+    return block
 
 
 @gluon.jit
 def _fetch(step: gl.tensor, held: Held, kinds: gl.tuple, job: Job, run: Run, T: gl.constexpr) -> tuple:
-    at = block_at(run.streamed, step)
-    fetched, kinds = fetch(job.terms if T.has_terms else None, held, kinds, at, T.holds_keys, True)
-    return at, fetched, kinds
+    block = _visit(step, run, T)
+    fetched, kinds = fetch(job.terms if T.has_terms else None, held, kinds, block.number, T.holds_keys, True)
+    return block, fetched, kinds
 
 
 @gluon.jit
@@ -165,18 +190,27 @@ def _halve(scores: gl.tensor, held: Held, fetched: Fetched, job: Job, T: gl.cons
 
 
 @gluon.jit
-def _weigh(scores: gl.tensor, step: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
-    return _activate(scores * job.half_alpha, block_at(run.streamed, step), job, work, run, T)[0]
-
-
-@gluon.jit
-def _activate(half: gl.tensor, at: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> tuple:
+def _activate(half: gl.tensor, block: _Visit, job: Job, work: Pass, run: Run, T: gl.constexpr) -> tuple:
     # With the tanh inside the branches, ptxas cannot move the next wgmma wait ahead of it.
-    if needs_mask(run.own, at):
-        weights, excess = silu_and_excess(_hide(half, at, work, run, T))
+    if block.masked:
+        weights, excess = silu_and_excess(
+            hide(
+                half,
+                job.lists,
+                work.tile,
+                work.mask,
+                run.row,
+                block.row,
+                _axes(T),
+                T.holds_keys,
+                T.mask,
+                T.ranges,
+                True,
+            )
+        )
     else:
         weights, excess = silu_and_excess(half)
-    return _scale_rows(weights, at, job, work, run, T), excess
+    return _scale_rows(weights, block, job, work, run, T), excess
 
 
 @gluon.jit
@@ -187,28 +221,8 @@ def _axes(T: gl.constexpr) -> Axes:
 
 
 @gluon.jit
-def _streamed_rows(at: gl.tensor, T: gl.constexpr) -> gl.tensor:
-    return (at * T.block_n + _axes(T).columns)[None, :]
-
-
-@gluon.jit
-def _held_rows(run: Run, T: gl.constexpr) -> gl.tensor:
-    return (run.position + _axes(T).rows)[:, None]
-
-
-@gluon.jit
-def _hide(half: gl.tensor, at: gl.tensor, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
-    held = _held_rows(run, T)
-    if T.holds_keys:
-        half = hide_unseen(half, work.mask, _streamed_rows(at, T), held)
-    else:
-        half = hide_unseen(half, work.mask, held, _streamed_rows(at, T))
-    return half
-
-
-@gluon.jit
-def _scale_rows(x: gl.tensor, at: gl.tensor, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
+def _scale_rows(x: gl.tensor, block: _Visit, job: Job, work: Pass, run: Run, T: gl.constexpr) -> gl.tensor:
     """Apply per-row scales where they cannot wait for the end, because the queries are streamed."""
     if T.holds_keys and T.scale == PER_ROW:
-        x *= query_factors(job.scale, work.tile, _streamed_rows(at, T), T.scale) * (1.0 / run.factor)
+        x *= query_factors(job.scale, work.tile, (block.row + _axes(T).columns)[None, :], T.scale) * (1.0 / run.factor)
     return x

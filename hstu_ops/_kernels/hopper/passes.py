@@ -10,16 +10,17 @@ A pass holds 128 rows of one or two tensors, 64 for each consumer, and streams t
 
 Each result leaves through the stage of a held tile. Up to width 128, the dk pass also sums dv.
 
-A backward tile is two work items: one for its keys (dk and dv) and one for its queries (dq).
+The backward has work items for tiles of keys (dk and dv) and for tiles of queries (dq).
 """
 
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
-from hstu_ops._kernels.masks.blocks import BlockRuns, count_steps, key_blocks, query_blocks
-from hstu_ops._kernels.masks.hstu import MaskParams, SequenceMask, mask_of
+from hstu_ops._kernels.masks.blocks import blocks_of
+from hstu_ops._kernels.masks.hstu import MaskParams, SequenceMask, group_start, mask_of
+from hstu_ops._kernels.masks.runs import steps_before
 from hstu_ops._kernels.schedule.paging import Paging
-from hstu_ops._kernels.schedule.table import TILE, Tile, is_blank
+from hstu_ops._kernels.schedule.table import TILE, Tile, as_self_attention, is_blank, query_shift
 from hstu_ops._kernels.score.scale import Scale
 from hstu_ops._private_apis.gluon import gl, gluon
 
@@ -32,11 +33,14 @@ class Traits:
 
     backward: bool
     heads_per_key: int
+    own_queries: bool  # of a backward; the forward is the same either way
     mask: int
+    ranges: int
     scale: int
     has_terms: bool
     width: int
     page: int  # rows in a page of k and v; 0 if they are not paged
+    targets_apart: bool  # the targets' k and v lie beside their queries, and not in the pages
     block_n: int  # streamed rows in a stage
     held_stages: int  # for each consumer
     stream_stages: int
@@ -62,7 +66,7 @@ def traits_of(argument: str) -> Traits:
 class Job(NamedTuple):
     """The kernel's arguments."""
 
-    inputs: tuple  # descriptors of q, k, v, and dout in the backward
+    inputs: tuple  # descriptors of q, k and v, then of dout, or of the targets' k and v
     results: tuple  # descriptors of out, or of dq, dk and dv
     params: MaskParams
     scale: Scale
@@ -70,6 +74,7 @@ class Job(NamedTuple):
     paging: Paging
     page_stride: gl.tensor  # in rows
     terms: tuple  # `Terms`, or empty
+    lists: tuple  # `Lists`, or empty
 
 
 class Item(NamedTuple):
@@ -86,12 +91,22 @@ class Pass(NamedTuple):
     results: tuple
 
 
+class Stream(NamedTuple):
+    """What the producer streams for both consumers."""
+
+    blocks: tuple
+    steps: gl.tensor
+    # With the targets apart, the steps from this one on take blocks of them, from that key on.
+    paged_steps: gl.tensor
+    first_target: gl.tensor
+
+
 @gluon.jit
 def run_passes(
     role: gl.constexpr, pipes: gl.tuple, counts: gl.tuple, job: Job, item: Item, SIDE: gl.constexpr, T: gl.constexpr
 ) -> tuple:
     """Call `role` for each pass. It returns its new counts."""
-    tile = item.tile
+    tile = as_self_attention(item.tile) if T.backward and not T.own_queries else item.tile
     mask = mask_of(tile, job.params, T.mask)
     if T.backward:
         q, k, v, dout = job.inputs
@@ -108,28 +123,33 @@ def run_passes(
             counts = role(pipes, counts, job, Pass(tile, mask, tile.head, (k,), (q, dout), (dv,)), SIDE, K)
             counts = role(pipes, counts, job, Pass(tile, mask, tile.head, (k, v), (q, dout), (dk,)), SIDE, K)
     else:
-        q, k, v = job.inputs
+        q, k, v = job.inputs[:3]
         counts = role(pipes, counts, job, Pass(tile, mask, tile.head, (q,), (k, v), job.results), SIDE, T)
     return counts
 
 
 @gluon.jit
 def first_row(tile: Tile, SIDE: gl.constexpr) -> gl.tensor:
-    """Where a consumer's rows begin among the sequence's queries. It has none if that is past the last."""
+    """Where a consumer's rows begin among the sequence's queries or keys. It has none if that is past the last."""
     return tile.row + SIDE * CONSUMER_ROWS
 
 
 @gluon.jit
-def blocks_from(work: Pass, row: gl.tensor, ROWS: gl.constexpr, T: gl.constexpr) -> BlockRuns:
-    if T.holds_keys:
-        blocks = query_blocks(work.mask, row, ROWS, T.block_n)
-    else:
-        blocks = key_blocks(work.mask, work.tile.length - work.tile.queries + row, ROWS, T.block_n)
-    return blocks
+def stream_of(job: Job, work: Pass, T: gl.constexpr) -> Stream:
+    tile = work.tile
+    blocks, _, steps = blocks_of(job.lists, tile, work.mask, tile.row, TILE, T.block_n, T.holds_keys, T.mask, T.ranges)
+    paged_steps, first_target = steps, steps
+    if T.targets_apart:
+        if not T.ranges:
+            paged_steps = gl.minimum(steps_before(blocks, (tile.history + T.block_n - 1) // T.block_n), steps)
+        position = query_shift(tile) + tile.row
+        first_target = gl.maximum(group_start(work.mask, position), tile.history)
+        targets = gl.where(is_blank(tile), 0, gl.maximum(gl.minimum(position + TILE, tile.length) - first_target, 0))
+        steps = paged_steps + (targets + T.block_n - 1) // T.block_n
+    return Stream(blocks, steps, paged_steps, first_target)
 
 
 @gluon.jit
-def streamed_blocks(work: Pass, T: gl.constexpr) -> tuple[BlockRuns, gl.tensor]:
-    """The tiles that the producer streams for both consumers, and their number."""
-    blocks = blocks_from(work, work.tile.row, TILE, T)
-    return blocks, gl.where(is_blank(work.tile), 0, count_steps(blocks))
+def target_row(stream: Stream, step: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    """The first key of a step after the paged ones."""
+    return stream.first_target + (step - stream.paged_steps) * T.block_n

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hstu_ops._call import MAX_ROWS, Call, has_own_queries, has_terms
+from hstu_ops._call import MAX_ROWS, Call, has_own_queries, has_ranges, has_terms
 from hstu_ops._kernels.prologue import Prologue
 from hstu_ops._kernels.registry import Plan
 from hstu_ops._kernels.runtime.arguments import Region
@@ -41,8 +41,8 @@ def refusal(signature: Signature) -> str | None:
     qk_dim, v_dim = q.shape[2], call.v.shape[-1]
     if (qk_dim | v_dim) % 8 or qk_dim > 256 or v_dim > 256:
         return f"the head dims are {qk_dim} and {v_dim}, and they take multiples of 8 up to 256"
-    if backward and has_own_queries(call):
-        return "they have no backward for delta queries"
+    if call.target_k is not None and has_terms(call):
+        return "they take no bias, dense mask or dropout where the targets' keys lie apart from the pages"
     if backward and needs_ordered_bias_gradient(signature):
         return "they have no deterministic gradient for an attn_bias that sequences or heads share"
     if call.page_ids is not None and not _has_describable_pages(call.k, call.v):
@@ -51,9 +51,9 @@ def refusal(signature: Signature) -> str | None:
 
 
 def is_preferred(signature: Signature) -> bool:
-    """This kernel pads the head dims to one width, copies what TMA cannot address, and never splits keys."""
-    call, width = signature.call, _width(signature.call)
-    if 2 * call.q.shape[2] <= width or 2 * call.v.shape[-1] <= width or signature.regime.key_splits > 2:
+    """This kernel pads the head dims to one width, copies what TMA cannot address, and never splits a tile."""
+    call, regime, width = signature.call, signature.regime, _width(signature.call)
+    if 2 * call.q.shape[2] <= width or 2 * call.v.shape[-1] <= width or max(regime.key_splits, regime.query_splits) > 2:
         return False
     if has_terms(call) and not tuning.scores_faster(call, signature.grads is not None, width):
         return False
@@ -71,29 +71,35 @@ class _Pass:
         if has_terms(call):
             config = tuning.scoring_config_for(backward, width)
         else:
-            config = tuning.config_for(backward, width, signature.regime.is_long)
+            config = tuning.config_for(backward, width, signature.regime.is_long and not has_ranges(call))
         self._operands = Operands(signature, is_describable)
         self._prologue = Prologue(signature, config.block_n, {"counters": 4 * COUNTER_WORDS.value})
         self._tables = TableGradients(signature, self._prologue.arguments) if backward else None
         self._programs = target_of(device).sms * config.ctas_per_sm
 
-        bound, specs = dict(self._prologue.arguments), self._operands.specs
+        bound, specs = self._prologue.arguments | {"target_k": None, "target_v": None}, self._operands.specs
         page = 0 if call.page_ids is None else call.k.shape[1]
         streamed = (math.gcd(page, config.block_n), _SWIZZLE_COLUMNS) if page else (config.block_n, width)
+        blocks = dict.fromkeys("kv", streamed) | dict.fromkeys(("target_k", "target_v"), (config.block_n, width))
         for name, x in specs.items():
-            block = streamed if name in ("k", "v") else (CONSUMER_ROWS.value, width)
+            block = blocks.get(name, (CONSUMER_ROWS.value, width))
             bound[name] = describe(TensorDescriptor, name, x, *block, layout=_LAYOUT)
         # Each of the three warpgroups starts with this many. That of the producer and the storers gives most away.
         registers = 512 // (3 * config.ctas_per_sm) // 8 * 8
-        transfer_registers = 48 - 8 * config.ctas_per_sm if page else 24
+        transfer_registers = (
+            48 - 8 * config.ctas_per_sm if page or has_ranges(call) or (backward and has_own_queries(call)) else 24
+        )
         traits = Traits(
             backward=backward,
             heads_per_key=call.q.shape[1] // call.k.shape[-2],
+            own_queries=backward and has_own_queries(call),
             mask=bound["MASK"],
+            ranges=bound["RANGES"],
             scale=bound["SCALE"],
             has_terms=has_terms(call),
             width=width,
             page=page,
+            targets_apart=call.target_k is not None,
             consumer_registers=(3 * registers - transfer_registers) // 2 // 8 * 8,
             transfer_registers=transfer_registers,
             **config._asdict(),

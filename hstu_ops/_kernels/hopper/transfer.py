@@ -1,15 +1,15 @@
 """The warps that move tiles: one producer, which also takes the next work item, and a storer for each consumer."""
 
-from hstu_ops._kernels.masks.blocks import block_at
+from hstu_ops._kernels.masks.blocks import visit
 from hstu_ops._kernels.runtime.descriptor import coordinates
 from hstu_ops._kernels.schedule.paging import page_at, pages_of
-from hstu_ops._kernels.schedule.table import Tile, count_items, read_item
+from hstu_ops._kernels.schedule.table import Tile, count_items, query_shift, read_item, rows_of
 from hstu_ops._private_apis.gluon import gl, gluon, mbarrier, reinterpret, tma_load, tma_store, tma_store_wait
 
 from .mailbox import post
-from .passes import Item, Job, Pass, first_row, run_passes, streamed_blocks
+from .passes import Item, Job, Pass, first_row, run_passes, stream_of, target_row
 from .pipeline import Pipeline, acquire, release, stage_of, wait_phase
-from .queue import first_claim, next_claim
+from .queue import Queues, first_claim, has_work, next_claim
 
 
 @gluon.jit
@@ -17,24 +17,25 @@ def producer(
     pipes: gl.tuple,
     mailbox: Pipeline,
     job: Job,
-    table: gl.tensor,
+    tables: gl.tuple,
     counters: gl.tensor,
     heads: gl.tensor,
     T: gl.constexpr,
 ) -> None:
-    items = count_items(table, heads)
+    items = count_items(tables[0], heads)
+    queues = Queues(counters, items, count_items(tables[1], heads) if T.own_queries else items)
     counts = (0, 0, 0)
     posted = 0
-    claimed = first_claim(counters, items, T)
-    while claimed.number < items:
-        # Tiles with the most work go first: the last rows for queries, the first for keys.
+    claimed = first_claim(queues, T)
+    while has_work(queues, claimed):
+        table = gl.where(claimed.for_keys != 0, tables[1], tables[0]) if T.own_queries else tables[0]
         item = Item(read_item(table, claimed.number, heads, claimed.for_keys != 0), claimed.for_keys)
         post(mailbox, posted, item)
         posted += 1
         counts = run_passes(_load_pass, pipes, counts, job, item, 0, T)
         # Claimed as late as possible, so that items go to the SMs that are really free.
-        claimed = next_claim(counters, items, claimed, T)
-    # A tile with no queries ends the other warps.
+        claimed = next_claim(queues, claimed, T)
+    # A tile with no rows ends the other warps.
     post(mailbox, posted, Item(Tile(0, 0, 0, 0, 0, 0, 0, 0, 0), 0))
 
 
@@ -42,32 +43,39 @@ def producer(
 def _load_pass(pipes: gl.tuple, counts: gl.tuple, job: Job, work: Pass, SIDE: gl.constexpr, T: gl.constexpr) -> tuple:
     stream, held0, held1 = pipes
     count, count0, count1 = counts
-    count0 = _load_held(held0, count0, work, 0)
-    count1 = _load_held(held1, count1, work, 1)
-    blocks, steps = streamed_blocks(work, T)
-    tile = work.tile
+    count0 = _load_held(held0, count0, work, 0, T)
+    count1 = _load_held(held1, count1, work, 1, T)
+    streamed, tile = stream_of(job, work, T), work.tile
+    start, rows = rows_of(tile, not T.holds_keys)
     if T.page:
-        pages = pages_of(job.paging, tile.sequence)
+        pages, cached = pages_of(job.paging, tile.sequence), tile.history if T.targets_apart else tile.length
     for member in range(T.heads_per_key if T.holds_keys else 1):
         head = work.head * T.heads_per_key + member if T.holds_keys else work.head // T.heads_per_key
-        for step in range(steps):
-            row = block_at(blocks, step) * T.block_n
+        for step in range(streamed.paged_steps):
+            row = visit(streamed.blocks, step, T.ranges)[0] * T.block_n
             for index in gl.static_range(2):
                 if T.page:
-                    _load_pages(stream, count + index, work.streamed[index], pages, job, tile.length, head, row, T)
+                    _load_pages(stream, count + index, work.streamed[index], pages, job, cached, head, row, T)
                 else:
-                    _load(stream, count + index, work.streamed[index], coordinates(tile.start, tile.length, head, row))
+                    _load(stream, count + index, work.streamed[index], coordinates(start, rows, head, row))
             count += 2
+        if T.targets_apart:
+            for step in range(streamed.paged_steps, streamed.steps):
+                query = target_row(streamed, step, T) - query_shift(tile)
+                for index in gl.static_range(2):
+                    where = coordinates(tile.query_start, tile.queries, head, query)
+                    _load(stream, count + index, job.inputs[3 + index], where)
+                count += 2
     return count, count0, count1
 
 
 @gluon.jit
-def _load_held(held: Pipeline, count: gl.tensor, work: Pass, SIDE: gl.constexpr) -> gl.tensor:
-    tile = work.tile
-    row = first_row(tile, SIDE)
-    if row < tile.queries:
+def _load_held(held: Pipeline, count: gl.tensor, work: Pass, SIDE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    start, rows = rows_of(work.tile, T.holds_keys)
+    row = first_row(work.tile, SIDE)
+    if row < rows:
         for index in gl.static_range(len(work.held)):
-            _load(held, count + index, work.held[index], coordinates(tile.query_start, tile.queries, work.head, row))
+            _load(held, count + index, work.held[index], coordinates(start, rows, work.head, row))
         count += len(work.held)
     return count
 
@@ -92,7 +100,7 @@ def _load_pages(
     row: gl.tensor,
     T: gl.constexpr,
 ) -> None:
-    """Fill a stage from pieces that each lie in one page. A stage is laid out in strips of the pieces' columns."""
+    """Fill a stage from pieces that each lie in one page. A stage is laid out in bands of the pieces' columns."""
     ROWS: gl.constexpr = descriptor.block_type.shape[3]
     COLUMNS: gl.constexpr = descriptor.block_type.shape[4]
     DOWN: gl.constexpr = T.block_n // ROWS
@@ -121,10 +129,10 @@ def store_pass(
 ) -> gl.tensor:
     """Store a consumer's results from its held stages, and hand those back to the producer."""
     held, finished = pipes
-    tile = work.tile
-    row = first_row(tile, SIDE)
-    if row < tile.queries:
-        where = coordinates(tile.query_start, tile.queries, work.head, row)
+    start, rows = rows_of(work.tile, T.holds_keys)
+    row = first_row(work.tile, SIDE)
+    if row < rows:
+        where = coordinates(start, rows, work.head, row)
         for index in gl.static_range(len(work.held)):
             wait_phase(finished, count + index)
             if index < len(work.results):

@@ -1,122 +1,125 @@
-"""Which tiles a block of rows must visit under the mask, and which of them need no masking.
+"""All that a kernel knows of the masks: which streamed blocks its held rows visit, and which pairs in them are hidden.
 
-Rows past a sequence's end are loaded as zeros and never stored, so they need no masking either.
+Blocks count from a sequence's first key, or from its first query. Without key ranges they follow from the HSTU mask by
+arithmetic, as `BlockRuns`, and with them they are read from a `BlockList`.
+Rows past a sequence's end are loaded as zeros and never stored.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from .hstu import SequenceMask, group_start, key_interval, lowest_rank, prefix_end, rank
+from hstu_ops._kernels.schedule.table import Tile, is_blank, query_shift
+from hstu_ops._kernels.score.activation import HIDDEN
+from hstu_ops._kernels.score.axes import Axes
 
-
-class BlockRuns(NamedTuple):
-    """Up to three ascending runs of tiles, the first from tile 0. Bounds count tiles."""
-
-    end0: tl.tensor
-    start1: tl.tensor
-    end1: tl.tensor
-    start2: tl.tensor
-    end2: tl.tensor
-    unmasked_start: tl.tensor  # every pair in tiles [unmasked_start, unmasked_end) is visible
-    unmasked_end: tl.tensor
+from .hstu import FULL, SequenceMask, hide_unseen
+from .ranges import Lists, hide_outside_ranges, listed_block_at, listed_blocks
+from .runs import BlockRuns, all_blocks, block_at, count_steps, key_blocks, needs_mask, query_blocks, steps_before
 
 
 @triton.jit
-def steps_before(blocks: BlockRuns, tile: tl.tensor) -> tl.tensor:
-    second = _clamp(tile, blocks.start1, blocks.end1) - blocks.start1
-    third = _clamp(tile, blocks.start2, blocks.end2) - blocks.start2
-    return tl.minimum(tile, blocks.end0) + second + third
-
-
-@triton.jit
-def count_steps(blocks: BlockRuns) -> tl.tensor:
-    return blocks.end0 + (blocks.end1 - blocks.start1) + (blocks.end2 - blocks.start2)
-
-
-@triton.jit
-def block_at(blocks: BlockRuns, step: tl.tensor) -> tl.tensor:
-    tile = tl.where(step < blocks.end0, step, step + (blocks.start1 - blocks.end0))
-    return tl.where(tile < blocks.end1, tile, tile + (blocks.start2 - blocks.end1))
-
-
-@triton.jit
-def needs_mask(blocks: BlockRuns, tile: tl.tensor) -> tl.tensor:
-    return (tile < blocks.unmasked_start) | (tile >= blocks.unmasked_end)
-
-
-@triton.jit
-def key_blocks(mask: SequenceMask, row: tl.tensor, ROWS: tl.constexpr, BLOCK_N: tl.constexpr) -> BlockRuns:
-    """The key tiles that queries [row, row + ROWS) see."""
-    last = tl.minimum(row + ROWS, mask.length) - 1
-    # An interval's bounds grow with the row, but for a jump where the context, the window or the history ends.
-    top_first, top_end = key_interval(mask, row)
-    bottom_first, bottom_end = key_interval(mask, last)
-    latest_first, _ = key_interval(mask, _clamp(mask.full_from - 1, row, last))
-    _, early_end = key_interval(mask, _clamp(mask.context, row, last))
-    _, late_end = key_interval(mask, _clamp(mask.history - 1, row, last))
-    first = tl.minimum(top_first, bottom_first)
-    end = tl.maximum(tl.maximum(top_end, bottom_end), late_end)
-    unmasked_end = tl.minimum(tl.minimum(top_end, bottom_end), early_end)
-    prefix = tl.maximum(prefix_end(mask, row), prefix_end(mask, last))
-    return _cover(prefix, first, end, group_start(mask, row), last + 1, latest_first, unmasked_end, BLOCK_N)
-
-
-@triton.jit
-def query_blocks(mask: SequenceMask, row: tl.tensor, ROWS: tl.constexpr, BLOCK_N: tl.constexpr) -> BlockRuns:
-    """The query tiles that see keys [row, row + ROWS)."""
-    last = tl.minimum(row + ROWS, mask.length) - 1
-    history, length, window = mask.history, mask.length, mask.window
-    has_history = row < history
-    windowed = (window > 0) & (row >= mask.prefix)
-    low, high = rank(mask, row), rank(mask, last)
-
-    behind = tl.minimum(low - window, mask.full_from)
-    first = tl.where(mask.causal, row, tl.where(windowed & (behind > lowest_rank(mask)), behind, 0))
-    end = tl.where(windowed & (window < history - high), high + window + 1, length)
-    end = tl.where(has_history, end, tl.where(mask.causal, 0, history))
-
-    # Last come the full rows if these keys are history, and their own groups if they are targets.
-    tail_first = tl.where(has_history, tl.maximum(mask.full_from, 0), row)
-    group_end = tl.minimum(group_start(mask, last) + mask.group, length)
-    tail_end = tl.where(has_history, tl.where(mask.full_from <= history, length, 0), group_end)
-
-    unmasked_start = tl.where(mask.causal, last + 1, tl.where(window > 0, tl.maximum(high - window, 0), 0))
-    unmasked_end = tl.where((window > 0) & (window < history - low), low + window + 1, length + BLOCK_N - 1)
-    unmasked_end = tl.where(last < history, unmasked_end, 0)
-    context = tl.where(has_history, mask.context, 0)
-    return _cover(context, first, end, tail_first, tail_end, unmasked_start, unmasked_end, BLOCK_N)
-
-
-@triton.jit
-def _cover(
-    end0: tl.tensor,
-    start1: tl.tensor,
-    end1: tl.tensor,
-    start2: tl.tensor,
-    end2: tl.tensor,
-    unmasked_start: tl.tensor,
-    unmasked_end: tl.tensor,
+def runs_of(
+    tile: Tile,
+    mask: SequenceMask,
+    row: tl.tensor,
+    ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    KEYS_HELD: tl.constexpr,
+    MASK: tl.constexpr,
 ) -> BlockRuns:
-    """Cover three runs of rows, which may overlap or be empty, with tiles. Rows before start1 join only run 0."""
-    end0 = _tiles(end0 + BLOCK_N - 1, BLOCK_N)
-    start1 = tl.maximum(_tiles(start1, BLOCK_N), end0)
-    end1 = tl.maximum(_tiles(end1 + BLOCK_N - 1, BLOCK_N), start1)
-    start2 = tl.maximum(_tiles(start2, BLOCK_N), end1)
-    end2 = tl.maximum(_tiles(end2 + BLOCK_N - 1, BLOCK_N), start2)
-    return BlockRuns(
-        end0, start1, end1, start2, end2, _tiles(unmasked_start + BLOCK_N - 1, BLOCK_N), _tiles(unmasked_end, BLOCK_N)
-    )
+    """The blocks that the HSTU mask leaves to held rows [row, row + ROWS)."""
+    if MASK == FULL and KEYS_HELD:
+        runs = all_blocks(tile.queries, tile.queries + BLOCK_N - 1, BLOCK_N)
+    elif MASK == FULL:
+        runs = all_blocks(tile.length, tile.length, BLOCK_N)
+    elif KEYS_HELD:
+        runs = query_blocks(mask, row, query_shift(tile), ROWS, BLOCK_N)
+    else:
+        runs = key_blocks(mask, query_shift(tile) + row, ROWS, BLOCK_N)
+    return runs
 
 
 @triton.jit
-def _tiles(rows: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    # Unsigned division by a power of two is one shift.
-    return (rows.to(tl.uint32) // BLOCK_N).to(tl.int32)
+def blocks_of(
+    lists: Lists,
+    tile: Tile,
+    mask: SequenceMask,
+    row: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    KEYS_HELD: tl.constexpr,
+    MASK: tl.constexpr,
+    RANGES: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """The blocks for held rows [row, row + ROWS), with their first step and the end of their steps."""
+    if RANGES:
+        blocks, first, end = listed_blocks(lists, tile, row, ROWS, BLOCK_N, KEYS_HELD)
+    else:
+        blocks = runs_of(tile, mask, row, ROWS, BLOCK_N, KEYS_HELD, MASK)
+        first, end = 0, tl.where(is_blank(tile), 0, count_steps(blocks))
+    return blocks, first, end
 
 
 @triton.jit
-def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, low), high)
+def part_of(
+    whole: tl.tuple,
+    lists: Lists,
+    tile: Tile,
+    mask: SequenceMask,
+    row: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    KEYS_HELD: tl.constexpr,
+    MASK: tl.constexpr,
+    RANGES: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """As `blocks_of`, in the steps of the `whole` tile. Blocks at either end may be for its other rows alone."""
+    if RANGES:
+        blocks, first, end = listed_blocks(lists, tile, row, ROWS, BLOCK_N, KEYS_HELD)
+    else:
+        own = runs_of(tile, mask, row, ROWS, BLOCK_N, KEYS_HELD, MASK)
+        first = steps_before(whole, block_at(own, 0))
+        end = steps_before(whole, block_at(own, count_steps(own) - 1) + 1)
+        blocks = BlockRuns(
+            whole.end0, whole.start1, whole.end1, whole.start2, whole.end2, own.unmasked_start, own.unmasked_end
+        )
+    return blocks, first, end
+
+
+@triton.jit
+def visit(blocks: tl.tuple, step: tl.tensor, RANGES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A step's block, and whether it may hold hidden pairs."""
+    if RANGES:
+        at, masked = listed_block_at(blocks, step)
+    else:
+        at = block_at(blocks, step)
+        masked = needs_mask(blocks, at)
+    return at, masked
+
+
+@triton.jit
+def hide(
+    half: tl.tensor,
+    lists: Lists,
+    tile: Tile,
+    mask: SequenceMask,
+    held: tl.tensor,
+    streamed: tl.tensor,
+    axes: Axes,
+    KEYS_HELD: tl.constexpr,
+    MASK: tl.constexpr,
+    RANGES: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Give weight zero to a tile's hidden half scores. `held` and `streamed` are its first rows on either side."""
+    if KEYS_HELD:
+        first, queries, j = query_shift(tile) + streamed, axes.columns[None, :], held + axes.rows[:, None]
+    else:
+        first, queries, j = query_shift(tile) + held, axes.rows[:, None], streamed + axes.columns[None, :]
+    if MASK != FULL:
+        half = hide_unseen(half, mask, first + queries, j)
+    elif not RANGES:
+        half = tl.where(j < tile.length, half, HIDDEN)  # a dense term may hold anything there
+    if RANGES:
+        half = hide_outside_ranges(half, lists, tile, first, queries, j, RANGES, PTX)
+    return half

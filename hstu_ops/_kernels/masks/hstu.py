@@ -8,11 +8,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hstu_ops._call import Call
+from hstu_ops._call import Call, has_ranges
 from hstu_ops._kernels.schedule.table import Tile
 from hstu_ops._kernels.score.activation import HIDDEN
 
 # A kernel is compiled for one of these kinds. What a kind leaves out becomes a constant, and folds away.
+FULL = tl.constexpr(-1)  # every row sees every key, and the two need share no positions
 CAUSAL = tl.constexpr(0)  # with targets
 BANDED = tl.constexpr(1)  # also a window, full rows, a context, or not causal
 GENERAL = tl.constexpr(2)  # also a global prefix or target groups
@@ -21,7 +22,10 @@ GENERAL = tl.constexpr(2)  # also a global prefix or target groups
 def mask_arguments(call: Call) -> dict[str, int]:
     """A kernel's MASK, and the fields of `MaskParams`."""
     kind = CAUSAL
-    if call.target_group_size > 1 or (call.global_prefix_len and call.max_attn_len):
+    is_open = not (call.causal or call.max_attn_len or call.contextual_seq_len)
+    if call.is_cross or (has_ranges(call) and is_open and call.num_targets is call.context_lens is None):
+        kind = FULL
+    elif call.target_group_size > 1 or (call.global_prefix_len and call.max_attn_len):
         kind = GENERAL
     elif call.max_attn_len or not call.causal or call.contextual_seq_len or call.context_lens is not None:
         kind = BANDED

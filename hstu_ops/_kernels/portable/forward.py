@@ -3,18 +3,24 @@
 import triton
 import triton.language as tl
 
-from hstu_ops._kernels.masks.blocks import block_at, count_steps, key_blocks, needs_mask
-from hstu_ops._kernels.masks.hstu import MaskParams, hide_unseen, mask_of
+from hstu_ops._kernels.masks.blocks import blocks_of, hide, visit
+from hstu_ops._kernels.masks.hstu import MaskParams, mask_of
 from hstu_ops._kernels.runtime.launcher import kernel
 from hstu_ops._kernels.schedule.paging import Paging, pages_of
-from hstu_ops._kernels.schedule.table import TILE, count_items, is_blank, read_item
+from hstu_ops._kernels.schedule.table import (
+    TILE,
+    count_items,
+    query_shift,
+    read_item,
+)
 from hstu_ops._kernels.score.activation import silu_and_slope
 from hstu_ops._kernels.score.axes import plain_axes
 from hstu_ops._kernels.score.hook import fetch, hold, rescore
 from hstu_ops._kernels.score.scale import Scale, query_factors
 from hstu_ops._kernels.score.terms import Terms
 
-from .tile_io import Span, load_paged_tile, load_tile, operand, store_tile
+from .add_splits import share_of
+from .tile_io import Pages, Span, load_paged_tile, load_tile, operand, store_tile
 
 
 @kernel(triton.jit, any_alignment=("scales", "page_ids", "page_offsets"))
@@ -22,10 +28,13 @@ def hstu_forward_portable(
     table: tl.tensor,
     scales: tl.tensor,
     terms: Terms,
+    lists: tl.tuple,
     q_data: tl.tensor,
     k_data: tl.tensor,
     v_data: tl.tensor,
     out_data: tl.tensor,
+    target_k_data: tl.tensor,
+    target_v_data: tl.tensor,
     page_ids: tl.tensor,
     page_offsets: tl.tensor,
     q_row: tl.int32,
@@ -36,6 +45,10 @@ def hstu_forward_portable(
     v_head: tl.int64,
     out_row: tl.int32,
     out_head: tl.int64,
+    target_k_row: tl.int32,
+    target_k_head: tl.int64,
+    target_v_row: tl.int32,
+    target_v_head: tl.int64,
     k_page: tl.int64,
     v_page: tl.int64,
     out_split: tl.int64,
@@ -55,6 +68,7 @@ def hstu_forward_portable(
     HEADS_PER_KEY: tl.constexpr,
     UNIT: tl.constexpr,
     MASK: tl.constexpr,
+    RANGES: tl.constexpr,
     SCALE: tl.constexpr,
     FAST_TANH: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -84,31 +98,40 @@ def hstu_forward_portable(
     q = load_tile(operand(q_data, q_row, q_head, UNIT), query_span, row, BLOCK_M, QK_DIM, QK_WIDTH, TMA)
 
     mask = mask_of(tile, MaskParams(causal, window, full_rows, prefix, group), MASK)
-    position = tile.length - tile.queries + row
-    blocks = key_blocks(mask, position, BLOCK_M, BLOCK_N)
-    held, kinds = hold(terms, tile, tile.head, position, plain_axes(BLOCK_M, BLOCK_N), False)
+    axes = plain_axes(BLOCK_M, BLOCK_N)
+    blocks, first, end = blocks_of(lists, tile, mask, row, BLOCK_M, BLOCK_N, False, MASK, RANGES)
+    held, kinds = hold(terms, tile, tile.head, query_shift(tile) + row, axes, False)
     total = tl.zeros([BLOCK_M, V_WIDTH], tl.float32)
-    first, end = 0, tl.where(is_blank(tile), 0, count_steps(blocks))
     if SPLIT:
-        share = tl.cdiv(end, splits)
-        first, end = split * share, tl.minimum(split * share + share, end)
+        first, end = share_of(first, end, split, splits)
     if PAGE:
         pages = pages_of(Paging(page_ids, page_offsets), tile.sequence)
+        key_pages, value_pages = Pages(keys, k_page * UNIT, pages), Pages(values, v_page * UNIT, pages)
+        target_keys, target_values, cached = keys, values, tile.length
+        if target_k_data is not None:
+            target_keys = operand(target_k_data, target_k_row, target_k_head, UNIT)
+            target_values = operand(target_v_data, target_v_row, target_v_head, UNIT)
+            cached = tile.history
+        # Key j of a target lies in the row of its query.
+        apart = Span(tile.query_start - query_shift(tile), tile.length, key_span.head)
+        APART: tl.constexpr = target_k_data is not None
     for step in range(first, end):
-        at = block_at(blocks, step)
+        at, masked = visit(blocks, step, RANGES)
         fetched, kinds = fetch(terms, held, kinds, at, False, PTX)
         if PAGE:
-            k = load_paged_tile(keys, k_page * UNIT, pages, key_span, at * BLOCK_N, BLOCK_N, QK_DIM, QK_WIDTH, PAGE)
-            v = load_paged_tile(values, v_page * UNIT, pages, key_span, at * BLOCK_N, BLOCK_N, V_DIM, V_WIDTH, PAGE)
+            k = load_paged_tile(
+                key_pages, cached, target_keys, apart, at * BLOCK_N, BLOCK_N, QK_DIM, QK_WIDTH, PAGE, APART
+            )
+            v = load_paged_tile(
+                value_pages, cached, target_values, apart, at * BLOCK_N, BLOCK_N, V_DIM, V_WIDTH, PAGE, APART
+            )
         else:
             k = load_tile(keys, key_span, at * BLOCK_N, BLOCK_N, QK_DIM, QK_WIDTH, TMA)
             v = load_tile(values, key_span, at * BLOCK_N, BLOCK_N, V_DIM, V_WIDTH, TMA)
         half = tl.dot(q, k.T, input_precision=PRECISION) * half_alpha
         half = rescore(half, terms, held, fetched, False, PTX)
-        if needs_mask(blocks, at):
-            i = position + tl.arange(0, BLOCK_M)
-            j = at * BLOCK_N + tl.arange(0, BLOCK_N)
-            half = hide_unseen(half, mask, i[:, None], j[None, :])
+        if masked:
+            half = hide(half, lists, tile, mask, row, at * BLOCK_N, axes, False, MASK, RANGES, PTX)
         weights, _ = silu_and_slope(half, 1.0, FAST_TANH)
         total = tl.dot(weights.to(v.dtype), v, total, input_precision=PRECISION)
 

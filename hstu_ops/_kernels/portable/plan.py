@@ -1,12 +1,13 @@
 """Plans the launches of the portable kernels."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hstu_ops._call import SCHEDULE_TILE, Call, Grads, dense_terms, has_own_queries, has_terms, key_rows_of
+from hstu_ops._call import SCHEDULE_TILE, Call, Grads, dense_terms, has_own_queries, has_ranges, has_terms, key_rows_of
+from hstu_ops._kernels.masks.list_sizes import LIST_BLOCK
 from hstu_ops._kernels.prologue import Prologue
 from hstu_ops._kernels.registry import Plan, warn_once
 from hstu_ops._kernels.runtime.arguments import Given, Region
@@ -14,7 +15,7 @@ from hstu_ops._kernels.runtime.descriptor import describe, is_describable
 from hstu_ops._kernels.runtime.launcher import CompileOptions, Kernel, Launch
 from hstu_ops._kernels.runtime.operands import Operands
 from hstu_ops._kernels.runtime.target import Target, target_of
-from hstu_ops._kernels.schedule.split import key_splits
+from hstu_ops._kernels.schedule.split import count_splits
 from hstu_ops._kernels.score.activation import uses_fast_tanh
 from hstu_ops._kernels.score.gradients import TableGradients
 from hstu_ops._kernels.score.terms import needs_ordered_bias_gradient
@@ -42,8 +43,6 @@ def refusal(signature: Signature) -> str | None:
         return "Triton's interpreter computes bf16 wrongly"
     if max(q.shape[2], call.v.shape[-1]) > _WIDEST_HEAD:
         return f"the head dims are {q.shape[2]} and {call.v.shape[-1]}, and the kernels take at most {_WIDEST_HEAD}"
-    if signature.grads is not None and has_own_queries(call):
-        return "the kernels have no backward for delta queries"
     return None
 
 
@@ -58,17 +57,17 @@ def plan(signature: Signature) -> Plan:
 class _Pass:
     """What the launches of one pass share."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, packed: tuple[str, ...] = ()) -> None:
         call = signature.call
         q = call.q
         self.device, target = q.device, target_of(q.device)
-        self.operands = Operands(signature, _has_short_strides)
+        self.operands = Operands(signature, _has_short_strides, packed)
         specs = self.operands.specs
         self.tma = _uses_tma(call.enable_tma, target, [specs[name] for name in _INPUTS if name in specs])
         self.config = _config_for(signature, target, self.tma)
         self.prologue = Prologue(signature, self.config.block_n)
 
-        strides: dict[str, int] = {}
+        strides = {f"target_{name}_{axis}": 0 for name in "kv" for axis in ("row", "head")}
         for name, x in specs.items():
             row, head, _ = x.strides[-3:]
             strides |= {f"{name}_row": row, f"{name}_head": head if x.shape[-2] > 1 else 0}
@@ -77,7 +76,7 @@ class _Pass:
         self.unit = math.gcd(16 // q.dtype.itemsize, *strides.values())
         qk_dim, v_dim = q.shape[2], call.v.shape[-1]
         self.bound = self.prologue.arguments | {name: stride // self.unit for name, stride in strides.items()}
-        self.bound |= {f"{name}_data": Given(name) for name in specs}
+        self.bound |= {"target_k_data": None, "target_v_data": None} | {f"{name}_data": Given(name) for name in specs}
         self.bound |= {
             "heads": q.shape[1],
             "QK_DIM": qk_dim,
@@ -109,10 +108,8 @@ class _Forward(_Pass):
     def __init__(self, signature: Signature) -> None:
         super().__init__(signature)
         call, config = signature.call, self.config
-        self.is_split = signature.regime.key_splits > 1
-        self.programs_per_tile *= call.q.shape[1]
+        self.heads, self.is_split = call.q.shape[1], signature.regime.key_splits > 1
         page = 0 if call.page_ids is None else call.k.shape[1]
-        partials = Region("partials", torch.float32)
         self.attend = self.bind(
             hstu_forward_portable,
             # Page ids take a stage of the pipeline before each stage of keys.
@@ -122,65 +119,103 @@ class _Forward(_Pass):
             v_data=self.source("v", config.block_n),
             PAGE=page,
             SPLIT=self.is_split,
-            **({"out_data": partials} if self.is_split else {"out_split": 0, "splits": 1}),
+            **({"out_data": _partials("out")} if self.is_split else {"out_split": 0, "splits": 1}),
         )
-        self.add_splits = hstu_add_splits.bind(self.device, CompileOptions(), {"partials": partials})
+        self.add_splits = _SplitSum("out", self.device)
 
     def __call__(self, call: Call, out: Tensor) -> None:
         splits, regions = 1, {}
         if self.is_split:
-            splits, elements = key_splits(call.q, key_rows_of(call), call.seq_offsets.shape[0] - 1), out.numel()
-            regions["partials"] = 4 * splits * elements
+            splits = count_splits(
+                out.shape[0], self.heads, key_rows_of(call), call.seq_offsets.shape[0] - 1, self.device
+            )
+            regions["out_partials"] = 4 * splits * out.numel()
         given = self.prologue(call, regions)
         self.operands.give(call, out, given)
         if self.is_split:
-            given["splits"], given["elements"], given["out_split"] = splits, elements, elements // self.unit
-        self.attend((given["table_rows"] - 1) * self.programs_per_tile * splits, given)
+            given["splits"], given["out_split"] = splits, out.numel() // self.unit
+        self.attend((given["table_rows"] - 1) * self.programs_per_tile * self.heads * splits, given)
         if self.is_split:
-            self.add_splits(programs_for_sum(elements), given)
+            self.add_splits(given)
+
+
+class _Half(NamedTuple):
+    """A launch of the backward kernel."""
+
+    launch: Launch
+    table: str
+    sums: dict[str, "_SplitSum"]  # of its results, if it is split
 
 
 class _Backward(_Pass):
     def __init__(self, signature: Signature) -> None:
-        super().__init__(signature)
-        call, config, terms = signature.call, self.config, self.prologue.terms
+        call, regime = signature.call, signature.regime
+        self.split_results = ("dq",) * (regime.key_splits > 1) + ("dk", "dv") * (regime.query_splits > 1)
+        super().__init__(signature, self.split_results)
+        config, terms, self.key_heads = self.config, self.prologue.terms, call.k.shape[1]
         self.tables = TableGradients(signature, self.prologue.arguments)
         self.shared_bias = None
         if terms is not None and terms.bias_grad and needs_ordered_bias_gradient(signature):
-            own_terms = terms._replace(position_grad=(), time_grad=())
-            self.shared_bias = self.bind(hstu_shared_bias_gradient, 1, terms=own_terms, TMA=False)
+            self.owns_all_rows = has_own_queries(call) and not call.is_cross and call.attn_bias.shape[0] == 1
+            own = {"terms": terms._replace(position_grad=(), time_grad=()), "ALL_ROWS": self.owns_all_rows}
+            self.shared_bias = self.bind(hstu_shared_bias_gradient, 1, TMA=False, **own)
             terms = terms._replace(bias_grad=())
         # The kernel holds a block of each input, and streams each.
-        sources = {f"{name}_held": self.source(name, config.block_m) for name in _INPUTS}
-        sources |= {f"{name}_streamed": self.source(name, config.block_n) for name in _INPUTS}
-        self.key_heads = call.k.shape[1]
-        are_apart = terms is not None and (terms.time or terms.dropout)
-        self.halves = [
-            self.bind(
-                hstu_backward_portable,
-                config.stages,
-                **sources,
-                terms=terms,
-                heads=self.key_heads,
-                FOR_KEYS=for_keys,
-                FOR_QUERIES=for_queries,
-            )
-            for for_keys, for_queries in ([(True, False), (False, True)] if are_apart else [(True, True)])
-        ]
+        self.bound |= {f"{name}_held": self.source(name, config.block_m) for name in _INPUTS}
+        self.bound |= {f"{name}_streamed": self.source(name, config.block_n) for name in _INPUTS}
+        self.bound |= {"terms": terms, "heads": self.key_heads, "OWN_QUERIES": has_own_queries(call)}
+        if has_own_queries(call) or (terms is not None and (terms.time or terms.dropout)):
+            self.halves = [self._half("key_table", "dk", "dv"), self._half("table", "dq")]
+        else:
+            self.halves = [self._half("table", "dk", "dv", "dq")]
+
+    def _half(self, table: str, *results: str) -> _Half:
+        sums = {name: _SplitSum(name, self.device) for name in results if name in self.split_results}
+        own: dict[str, Any] = {f"{name}_data": _partials(name) for name in sums} or {"splits": 1, "split_rows": 0}
+        own |= {"table": self.bound[table], "FOR_KEYS": "dk" in results, "FOR_QUERIES": "dq" in results}
+        return _Half(self.bind(hstu_backward_portable, self.config.stages, SPLIT=bool(sums), **own), table, sums)
 
     def __call__(self, call: Call, grads: Grads) -> None:
-        given = self.prologue(call, {})
+        splits, regions = {}, {}
+        for name in self.split_results:
+            result, streamed = getattr(grads, name), call.k if name == "dq" else call.q
+            sequences = call.seq_offsets.shape[0] - 1
+            splits[name] = count_splits(result.shape[0], self.key_heads, streamed.shape[0], sequences, self.device)
+            regions[f"{name}_partials"] = 4 * splits[name] * result.numel()
+        given = self.prologue(call, regions)
         self.operands.give(call, grads, given)
         self.tables.begin(grads, given)
-        tiles = given["table_rows"] - 1
         if self.shared_bias is not None and grads.attn_bias is not None:
-            sequences, heads, size, _ = grads.attn_bias.shape
-            row_tiles = -(-size // SCHEDULE_TILE) if sequences == 1 else tiles
-            self.shared_bias(row_tiles * self.programs_per_tile * heads * -(-size // self.config.block_n), given)
-        for launch in self.halves:
-            launch(tiles * self.programs_per_tile * self.key_heads, given)
+            sequences, heads, queries, keys = grads.attn_bias.shape
+            tiles = -(-queries // SCHEDULE_TILE) if sequences == 1 else given["table_rows"] - 1
+            row_blocks = 1 if self.owns_all_rows else tiles * self.programs_per_tile
+            self.shared_bias(row_blocks * heads * -(-keys // self.config.block_n), given)
+        for launch, table, sums in self.halves:
+            given["splits"] = 1
+            for name in sums:
+                given["splits"], given["split_rows"] = splits[name], given[name].shape[0]
+            launch((given[f"{table}_rows"] - 1) * self.programs_per_tile * self.key_heads * given["splits"], given)
+            for add_splits in sums.values():
+                add_splits(given)
         self.tables.finish(given)
         self.operands.copy_back(grads, given)
+
+
+def _partials(result: str) -> Region:
+    """One fp32 copy of a result for each split."""
+    return Region(f"{result}_partials", torch.float32)
+
+
+class _SplitSum:
+    def __init__(self, result: str, device: torch.device) -> None:
+        self._result = result
+        self._launch = hstu_add_splits.bind(
+            device, CompileOptions(), {"partials": _partials(result), "out": Given(result)}
+        )
+
+    def __call__(self, given: dict[str, Any]) -> None:
+        elements = given["elements"] = given[self._result].numel()
+        self._launch(programs_for_sum(elements), given)
 
 
 def _config_for(signature: Signature, target: Target, tma: bool) -> tuning.Config:
@@ -189,6 +224,8 @@ def _config_for(signature: Signature, target: Target, tma: bool) -> tuning.Confi
     config = (
         tuning.scoring_config_for(*key, bool(dense_terms(call))) if has_terms(call) else tuning.config_for(*key, tma)
     )
+    if has_ranges(call):
+        config = config._replace(block_n=min(config.block_n, LIST_BLOCK))
     if internals.VERSION < (3, 5) and target.capability >= 100 and backward and call.k.shape[1] < call.q.shape[1]:
         # Triton 3.4 crashes on accumulators in tensor memory under the loop over heads. Short blocks use registers.
         return config._replace(block_m=min(config.block_m, 32))

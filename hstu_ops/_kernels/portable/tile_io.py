@@ -17,6 +17,14 @@ class Operand(NamedTuple):
     head_stride: tl.tensor
 
 
+class Pages(NamedTuple):
+    """One sequence's rows in a paged cache."""
+
+    first: Operand  # page 0
+    stride: tl.tensor
+    ids: tl.tensor  # points at the sequence's
+
+
 class Span(NamedTuple):
     """One head of one sequence."""
 
@@ -65,21 +73,25 @@ def load_tile(
 
 @triton.jit
 def load_paged_tile(
-    x: Operand,
-    page_stride: tl.tensor,
-    pages: tl.tensor,
+    pages: Pages,
+    cached: tl.tensor,
+    rest: Operand,
     span: Span,
     row: tl.tensor,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
+    HAS_REST: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_tile`, where x is a cache's first page and `pages` points at the sequence's page ids."""
+    """As `load_tile` from `rest`, but the sequence's first `cached` rows lie in pages."""
     rows = row + tl.arange(0, ROWS)
     columns = tl.arange(0, WIDTH)[None, :]
-    page = page_at(pages, rows, span.length, PAGE).to(tl.int64)
-    starts = x.data + span.head * x.head_stride + page * page_stride + (rows % PAGE).to(tl.int64) * x.row_stride
+    x, page = pages.first, page_at(pages.ids, rows, cached, PAGE).to(tl.int64)
+    starts = x.data + span.head * x.head_stride + page * pages.stride + (rows % PAGE).to(tl.int64) * x.row_stride
+    if HAS_REST:
+        others = rest.data + span.head * rest.head_stride + (span.start + rows).to(tl.int64) * rest.row_stride
+        starts = tl.where(rows < cached, starts, others)
     return tl.load(starts[:, None] + columns, (rows < span.length)[:, None] & (columns < DIM), 0.0)
 
 

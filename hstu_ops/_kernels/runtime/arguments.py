@@ -25,13 +25,14 @@ class Given:
 
 @dataclass(frozen=True)
 class Region(Given):
-    """A part of the call's one scratch buffer. `given[name]` is its address, from `allocate_regions`."""
+    """A part of the bytes `given[buffer]`, aligned to 16. `given[name]` is its address."""
 
     dtype: torch.dtype
+    buffer: str = "scratch"
 
     def value(self, given: dict[str, Any]) -> Any:
-        scratch = given["scratch"]
-        return scratch[given[self.name] - scratch.data_ptr() :].view(self.dtype)
+        buffer = given[self.buffer]
+        return buffer[given[self.name] - buffer.data_ptr() :].view(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,14 @@ def allocate_regions(given: dict[str, Any], device: torch.device, first: dict[st
     for name, start in starts.items():
         given[name] = address + start
     return span or 0
+
+
+def place_regions(given: dict[str, Any], name: str, buffer: torch.Tensor, sizes: dict[str, int]) -> None:
+    """Find regions that lie end to end in a buffer made earlier."""
+    given[name], address = buffer, buffer.data_ptr()
+    for region, size in sizes.items():
+        given[region] = address
+        address += size
 
 
 def with_values(argument: Any, given: dict[str, Any]) -> Any:

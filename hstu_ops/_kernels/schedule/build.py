@@ -1,19 +1,48 @@
 """Builds the tile table on the device. It distrusts the user's index tensors, so that the attention need not."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .paging import Paging, has_stray_ids, lacks_pages
+from hstu_ops._call import MAX_ROWS, Call, has_gaps, has_own_queries
+
+from .paging import Paging, check_pages, has_stray_ids
 from .table import FIELDS, MALFORMED, PADDING, TILE
 
 _SCAN_CHUNK = tl.constexpr(1024)
 _WRITE_CHUNK = tl.constexpr(32)
 _CLASSES = tl.constexpr(4)
 _MOST_PROGRAMS = 128
+_MOST_ROWS = tl.constexpr(MAX_ROWS)
+# The bits of a LAYOUT.
+OWN_QUERIES = tl.constexpr(1)
+CROSS = tl.constexpr(2)
+GAPS = tl.constexpr(4)
+TRIMS = tl.constexpr(8)
+TARGETS_APART = tl.constexpr(16)
 
 
-def programs_for_table(sequences: int) -> int:
-    return min((sequences + 1) // 32 + 1, _MOST_PROGRAMS)
+class Sizes(NamedTuple):
+    batch: tl.tensor
+    query_rows: tl.tensor
+    key_rows: tl.tensor
+    shared_context: tl.tensor
+    most_queries: tl.tensor  # this and the next are the sides of the dense terms
+    most_keys: tl.tensor
+    id_count: tl.tensor
+    page_count: tl.tensor
+    page_size: tl.tensor
+
+
+def layout_of(call: Call) -> int:
+    flags = OWN_QUERIES, CROSS, GAPS, TRIMS, TARGETS_APART
+    holds = has_own_queries(call), call.is_cross, has_gaps(call), call.trims_to_fit, call.target_k is not None
+    return sum(flag.value for flag, is_set in zip(flags, holds, strict=True) if is_set)
+
+
+def programs_for_table(segments: int) -> int:
+    return min((segments + 1) // 32 + 1, _MOST_PROGRAMS)
 
 
 @triton.jit
@@ -37,34 +66,91 @@ def _span(offsets: tl.tensor, b: tl.tensor, batch: tl.tensor, rows: tl.tensor) -
 
 
 @triton.jit
-def _read_sequences(
+def _used(counts: tl.tensor, b: tl.tensor, real: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many of the sequences' rows count, and whether that is malformed."""
+    used = tl.load(counts + b, real, 0)
+    return tl.where(real, used.to(tl.int32), rows), real & ((used < 0) | (used > rows))
+
+
+@triton.jit
+def _read_segments(
+    segment: tl.tensor,
+    of_keys: tl.tensor,
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
     context_lens: tl.tensor,
-    b: tl.tensor,
-    sizes: tl.tuple,
-    OWN_QUERIES: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    batch, query_rows, key_rows, shared_context, longest = sizes
-    real = (b >= 0) & (b < batch)
-    start, length, bad = _span(offsets, b, batch, key_rows)
+    used_queries: tl.tensor,
+    used_keys: tl.tensor,
+    page_offsets: tl.tensor,
+    last_page_lens: tl.tensor,
+    sizes: Sizes,
+    LAYOUT: tl.constexpr,
+) -> tuple[tuple[tl.tensor, ...], tl.tensor, tl.tensor]:
+    """A table entry's fields, the rows to tile, and whether anything is malformed.
+
+    A segment is a sequence or the padding at either end. With GAPS, the padding before and after each follows it.
+    """
+    PARTS: tl.constexpr = 3 if GAPS & LAYOUT else 1
+    b = segment // PARTS - 1
+    real = (b >= 0) & (b < sizes.batch)
+    start, length, bad = _span(offsets, b, sizes.batch, sizes.key_rows if last_page_lens is None else _MOST_ROWS)
     query_start, queries = start, length
-    if OWN_QUERIES:
-        query_start, queries, bad_queries = _span(query_offsets, b, batch, query_rows)
-        bad |= bad_queries | (real & (queries > length))
-    bad |= real & (length > longest)
+    if OWN_QUERIES & LAYOUT:
+        query_start, queries, bad_queries = _span(query_offsets, b, sizes.batch, sizes.query_rows)
+        bad |= bad_queries
+    first, whole = tl.where(of_keys, start, query_start), tl.where(of_keys, length, queries)
+    if used_keys is not None:
+        length, bad_count = _used(used_keys, b, real, length)
+        bad |= bad_count
+    if used_queries is not None:
+        queries, bad_count = _used(used_queries, b, real, queries)
+        bad |= bad_count
+    if TRIMS & LAYOUT:
+        surplus = tl.where(real & ((CROSS & LAYOUT) == 0), tl.maximum(queries - length, 0), 0)
+        query_start, queries = query_start + surplus, queries - surplus
+    elif (CROSS & LAYOUT) == 0:
+        bad |= real & (queries > length)
+    matters = real if last_page_lens is None else real & (queries > 0)
+    bad |= matters & ((length > sizes.most_keys) | (queries > sizes.most_queries))
+
     history = length
     if num_targets is not None:
-        targets = tl.load(num_targets + b, real, 0)
-        bad |= (targets < 0) | (targets > length)
+        targets = tl.load(num_targets + b, matters, 0)
+        bad |= (targets < 0) | (targets > (queries if TARGETS_APART & LAYOUT else length))
         history -= targets.to(tl.int32)
-    context = tl.zeros_like(length) + shared_context
+    context = tl.zeros_like(length) + sizes.shared_context
     if context_lens is not None:
         given = tl.load(context_lens + b, real, 0)
         bad |= given < 0
         context = tl.minimum(given, length + 1).to(tl.int32)
-    return start, length, history, context, query_start, queries, bad
+    if TRIMS & LAYOUT:
+        context = tl.minimum(context, history)
+    if page_offsets is not None:
+        cached = history if TARGETS_APART & LAYOUT else length
+        first_page, bad_pages = check_pages(page_offsets, last_page_lens, b, real, matters, cached, sizes.page_size)
+        bad |= bad_pages
+        if last_page_lens is not None:  # the offsets then bound nothing
+            start = tl.minimum(first_page * sizes.page_size, sizes.key_rows).to(tl.int32)
+
+    own_start, rows = tl.where(of_keys, start, query_start), tl.where(of_keys, length, queries)
+    if GAPS & LAYOUT:
+        part = segment % PARTS
+        real &= part == 0
+        rows, own_start = (
+            tl.where(part == 0, rows, tl.where(part == 1, own_start - first, first + whole - own_start - rows)),
+            tl.where(part == 0, own_start, tl.where(part == 1, first, own_start + rows)),
+        )
+    fields = (
+        tl.where(real, start, own_start),
+        tl.where(real, length, rows),
+        tl.where(real, history, rows),
+        context,
+        tl.where(real, query_start, own_start),
+        tl.where(real, queries, rows),
+        tl.where(real, b, PADDING),
+    )
+    return fields, rows, bad
 
 
 @triton.jit
@@ -78,13 +164,15 @@ def _urgency(length: tl.tensor, key_rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _write_entries(table: tl.tensor, slot: tl.tensor, tiles: tl.tensor, fields: tl.tuple) -> None:
+def _write_entries(
+    table: tl.tensor, slot: tl.tensor, tiles: tl.tensor, fields: tl.tuple, malformed: tl.tensor, instead: tl.tuple
+) -> None:
     for first in range(0, tl.max(tiles), 32):
         index = first + tl.arange(0, 32)[None, :]
         entry = table + (slot[:, None] + index + 1).to(tl.int64) * FIELDS
         wanted = index < tiles[:, None]
         for field in tl.static_range(FIELDS - 1):
-            tl.store(entry + field, fields[field][:, None], wanted)
+            tl.store(entry + field, tl.where(malformed, instead[field], fields[field])[:, None], wanted)
         tl.store(entry + FIELDS - 1, index, wanted)
 
 
@@ -93,65 +181,57 @@ def build_table(
     program: tl.tensor,
     programs: tl.tensor,
     table: tl.tensor,
+    of_keys: tl.tensor,
     offsets: tl.tensor,
     query_offsets: tl.tensor,
     num_targets: tl.tensor,
     context_lens: tl.tensor,
+    used_queries: tl.tensor,
+    used_keys: tl.tensor,
     page_ids: tl.tensor,
     page_offsets: tl.tensor,
-    batch: tl.tensor,
-    query_rows: tl.tensor,
-    key_rows: tl.tensor,
-    shared_context: tl.tensor,
-    longest: tl.tensor,
-    id_count: tl.tensor,
-    page_count: tl.tensor,
-    page_size: tl.tensor,
-    OWN_QUERIES: tl.constexpr,
+    last_page_lens: tl.tensor,
+    sizes: Sizes,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """Every program scans the whole batch, to validate it and to find where the entries of its own share go."""
-    sizes = (batch, query_rows, key_rows, shared_context, longest)
-    share = tl.cdiv(batch + 2, programs)
-    mine = program * share - 1
+    segments = (sizes.batch + 2) * (3 if GAPS & LAYOUT else 1)
+    share = tl.cdiv(segments, programs)
+    mine = program * share
     classes = tl.arange(0, _CLASSES)[None, :]
 
     ahead = tl.zeros([_SCAN_CHUNK, _CLASSES], tl.int32)
     counts = tl.zeros([_SCAN_CHUNK], tl.int32)
     faults = tl.zeros([_SCAN_CHUNK], tl.int32)
-    for first in range(-1, batch + 1, _SCAN_CHUNK):
-        b = first + tl.arange(0, _SCAN_CHUNK)
-        _, length, _, _, _, queries, bad = _read_sequences(
-            offsets, query_offsets, num_targets, context_lens, b, sizes, OWN_QUERIES
-        )
-        tiles = tl.cdiv(queries, TILE)
-        urgency = _urgency(length, key_rows)[:, None]
-        ahead += tl.where((urgency > classes) | ((urgency == classes) & (b < mine)[:, None]), tiles[:, None], 0)
+    for first in range(0, segments, _SCAN_CHUNK):
+        segment = first + tl.arange(0, _SCAN_CHUNK)
+        fields, rows, bad = _read_segments(
+            segment, of_keys, offsets, query_offsets, num_targets, context_lens, used_queries, used_keys, page_offsets,
+            last_page_lens, sizes, LAYOUT,
+        )  # fmt: skip
+        tiles, urgency = tl.cdiv(rows, TILE), _urgency(fields[1], sizes.key_rows)[:, None]
+        ahead += tl.where((urgency > classes) | ((urgency == classes) & (segment < mine)[:, None]), tiles[:, None], 0)
         counts += tiles
-        if page_ids is not None:
-            bad |= lacks_pages(Paging(page_ids, page_offsets), b, (b >= 0) & (b < batch), length, page_size)
         faults |= bad.to(tl.int32)
     malformed = tl.max(faults) > 0
     if page_ids is not None:
-        malformed |= has_stray_ids(Paging(page_ids, page_offsets), batch, id_count, page_count)
+        malformed |= has_stray_ids(Paging(page_ids, page_offsets), sizes.batch, sizes.id_count, sizes.page_count)
 
+    all_rows = tl.where(of_keys, sizes.key_rows, sizes.query_rows)
     if program == 0:
-        tl.store(table, tl.where(malformed, tl.cdiv(query_rows, TILE), tl.sum(counts)))
+        tl.store(table, tl.where(malformed, tl.cdiv(all_rows, TILE), tl.sum(counts)))
     next_slots = tl.where(malformed, 0, tl.sum(ahead, 0))[None, :]
     for first in range(mine, mine + share, _WRITE_CHUNK):
         own = first + tl.arange(0, _WRITE_CHUNK)
-        start, rows, history, context, query_start, count, _bad = _read_sequences(
-            offsets, query_offsets, num_targets, context_lens, own, sizes, OWN_QUERIES
-        )
-        sequence = tl.where(malformed, MALFORMED, tl.where(own < batch, own, PADDING))
-        # When malformed, the leading padding takes every row.
-        count = tl.where(malformed, tl.where(own == -1, query_rows, 0), count)
-        query_start = tl.where(malformed, 0, query_start)
-        start = tl.where(sequence < 0, query_start, start)
-        own_tiles = tl.where(own < mine + share, tl.cdiv(count, TILE), 0)
-        in_class = _urgency(rows, key_rows)[:, None] == classes
+        given, own_rows, _bad = _read_segments(
+            own, of_keys, offsets, query_offsets, num_targets, context_lens, used_queries, used_keys, page_offsets,
+            last_page_lens, sizes, LAYOUT,
+        )  # fmt: skip
+        # When malformed, the first segment takes every row.
+        own_rows = tl.where(malformed, tl.where(own == 0, all_rows, 0), own_rows)
+        own_tiles = tl.where(own < mine + share, tl.cdiv(own_rows, TILE), 0)
+        in_class = _urgency(given[1], sizes.key_rows)[:, None] == classes
         by_class = tl.where(in_class, own_tiles[:, None], 0)
         slot = tl.sum(tl.where(in_class, next_slots + tl.cumsum(by_class, 0) - by_class, 0), 1)
         next_slots += tl.sum(by_class, 0)[None, :]
-        rows = tl.where(sequence < 0, count, rows)
-        history = tl.where(sequence < 0, count, history)
-        _write_entries(table, slot, own_tiles, (start, rows, history, context, query_start, count, sequence))
+        _write_entries(table, slot, own_tiles, given, malformed, (0, all_rows, all_rows, 0, 0, all_rows, MALFORMED))

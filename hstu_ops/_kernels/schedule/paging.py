@@ -27,10 +27,24 @@ def page_at(pages: tl.tensor, position: tl.tensor, length: tl.tensor, PAGE: tl.c
 
 
 @triton.jit
-def lacks_pages(paging: Paging, b: tl.tensor, real: tl.tensor, length: tl.tensor, page_size: tl.tensor) -> tl.tensor:
-    first = tl.load(paging.page_offsets + b, real, 0).to(tl.int64)
-    end = tl.load(paging.page_offsets + b + 1, real, 0).to(tl.int64)
-    return real & ((end < first) | (end - first < tl.cdiv(length, page_size)))
+def check_pages(
+    page_offsets: tl.tensor,
+    last_page_lens: tl.tensor,
+    b: tl.tensor,
+    real: tl.tensor,
+    matters: tl.tensor,
+    rows: tl.tensor,
+    page_size: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the sequences' page ids begin, and whether their pages fail to hold their rows."""
+    first = tl.load(page_offsets + b, real, 0).to(tl.int64)
+    pages = tl.load(page_offsets + b + 1, real, 0).to(tl.int64) - first
+    if last_page_lens is None:
+        differs = pages < tl.cdiv(rows, page_size)
+    else:
+        last = tl.minimum(tl.maximum(tl.load(last_page_lens + b, real, 0), 0), page_size)
+        differs = tl.where(pages > 0, (pages - 1) * page_size + last, 0) != rows
+    return first, (pages < 0) | (matters & differs)
 
 
 @triton.jit

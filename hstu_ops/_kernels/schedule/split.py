@@ -1,14 +1,13 @@
-"""How many programs share one query tile's keys. With no softmax, their sums simply add."""
+"""How many programs share the rows that stream past one tile. With no softmax, their sums simply add."""
 
 from functools import cache
 
 import torch
-from torch import Tensor
 
 from hstu_ops._call import SCHEDULE_TILE
 
 _PROGRAMS_PER_SM = 2
-_LEAST_KEYS = 256  # fewer do not pay for a program's start and its partial sum
+_LEAST_ROWS = 256  # fewer do not pay for a program's start and its partial sum
 
 
 @cache
@@ -17,8 +16,7 @@ def count_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
-def key_splits(q: Tensor, key_rows: int, sequences: int) -> int:
-    """More than one only for queries that are too few to fill the GPU."""
-    rows, heads, _ = q.shape
-    tiles = heads * max(sequences, rows // SCHEDULE_TILE)
-    return max(1, min(_PROGRAMS_PER_SM * count_sms(q.device) // tiles, key_rows // (sequences * _LEAST_KEYS)))
+def count_splits(held_rows: int, heads: int, streamed_rows: int, sequences: int, device: torch.device) -> int:
+    """More than one only where the held rows are too few to fill the GPU."""
+    tiles = heads * max(sequences, held_rows // SCHEDULE_TILE)
+    return max(1, min(_PROGRAMS_PER_SM * count_sms(device) // tiles, streamed_rows // (sequences * _LEAST_ROWS)))

@@ -18,17 +18,44 @@ MALFORMED = tl.constexpr(-2)
 
 
 class Tile(NamedTuple):
-    """One unit of work: TILE query rows of one head."""
+    """One unit of work: TILE rows of one head, of a sequence's queries or of its keys.
+
+    Where q's rows are k's, one table serves both. Otherwise the backward has a second one, for the keys.
+    """
 
     start: tl.tensor  # the sequence's first row in k and v
     length: tl.tensor
     history: tl.tensor  # its length without targets
     context: tl.tensor
-    query_start: tl.tensor  # its first row in q, which holds its last `queries` rows
+    query_start: tl.tensor  # its first row in q
     queries: tl.tensor
     sequence: tl.tensor
     head: tl.tensor
-    row: tl.tensor  # the tile's first row among those queries
+    row: tl.tensor  # the tile's first row among the queries, or among the keys
+
+
+@triton.jit
+def query_shift(tile: Tile) -> tl.tensor:
+    """The position of the first query, as the queries end with the keys. Only in cross attention can it be negative."""
+    return tile.length - tile.queries
+
+
+@triton.jit
+def rows_of(tile: Tile, OF_KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and the number of the sequence's keys, or of its queries."""
+    if OF_KEYS:
+        start, rows = tile.start, tile.length
+    else:
+        start, rows = tile.query_start, tile.queries
+    return start, rows
+
+
+@triton.jit
+def as_self_attention(tile: Tile) -> Tile:
+    """The same tile, for a kernel that knows q's rows to be k's. The compiler then keeps one of each pair."""
+    return Tile(
+        tile.start, tile.length, tile.history, tile.context, tile.start, tile.length, tile.sequence, tile.head, tile.row
+    )
 
 
 @triton.jit
@@ -37,22 +64,25 @@ def count_items(table: tl.tensor, heads: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_item(table: tl.tensor, item: tl.tensor, heads: tl.tensor, ascending: tl.tensor = False) -> Tile:
-    """A sequence's items run through one head's tiles before the next head's, to keep its keys in L2."""
+def read_item(table: tl.tensor, item: tl.tensor, heads: tl.tensor, of_keys: tl.tensor = False) -> Tile:
+    """A sequence's items run through one head's tiles before the next head's, to keep its keys in L2.
+
+    Tiles with the most work come first: the last of the queries, and the first of the keys.
+    """
     entry = table + (item // heads + 1).to(tl.int64) * FIELDS
-    queries = tl.load(entry + 5)
-    tiles = (queries + TILE - 1) // TILE
+    length, queries = tl.load(entry + 1), tl.load(entry + 5)
+    tiles = (tl.where(of_keys, length, queries) + TILE - 1) // TILE
     within = tl.load(entry + 7) * heads + item % heads
     return Tile(
         tl.load(entry),
-        tl.load(entry + 1),
+        length,
         tl.load(entry + 2),
         tl.load(entry + 3),
         tl.load(entry + 4),
         queries,
         tl.load(entry + 6),
         within // tiles,
-        tl.where(ascending, within % tiles, tiles - 1 - within % tiles) * TILE,
+        tl.where(of_keys, within % tiles, tiles - 1 - within % tiles) * TILE,
     )
 
 

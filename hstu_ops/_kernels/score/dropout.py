@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hstu_ops._kernels.schedule.table import Tile
+from hstu_ops._kernels.schedule.table import Tile, query_shift
 
 DRAWS = 2**24
 
@@ -30,7 +30,7 @@ def read_seed(dropout: Dropout) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def is_kept(dropout: Dropout, seed: tl.tuple, tile: Tile, head: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
-    row = tile.query_start + tile.queries - tile.length + i
+    row = tile.query_start - query_shift(tile) + i
     of_row = _mix(_mix(row.to(tl.uint32) ^ seed[0]) + head.to(tl.uint32))
     of_key = _mix(j.to(tl.uint32) + seed[1])
     return _mix(of_row ^ of_key) >> 8 >= tl.cast(dropout.dropped_draws, tl.uint32)

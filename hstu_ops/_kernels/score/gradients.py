@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 
 from hstu_ops._call import SCHEDULE_TILE, Grads
-from hstu_ops._kernels.masks.blocks import count_steps, key_blocks
+from hstu_ops._kernels.masks.blocks import blocks_of
 from hstu_ops._kernels.masks.hstu import MaskParams, mask_of
 from hstu_ops._kernels.runtime.arguments import Region
 from hstu_ops._kernels.runtime.launcher import CompileOptions, kernel
-from hstu_ops._kernels.schedule.table import TILE, count_items, is_blank, nan_if_malformed, read_item
+from hstu_ops._kernels.schedule.table import TILE, count_items, nan_if_malformed, read_item
 from hstu_ops._kernels.signature import Signature
 
 from .accumulators import MOST_EXACT_BLOCKS, Accumulators
@@ -24,18 +24,20 @@ from .time import TimeGrad, collect_times
 def hstu_count_blocks(
     table: tl.tensor,
     visited_blocks: tl.tensor,
+    lists: tl.tuple,
     causal: tl.int32,
     window: tl.int32,
     full_rows: tl.int32,
     prefix: tl.int32,
     group: tl.int32,
     MASK: tl.constexpr,
+    RANGES: tl.constexpr,
 ) -> None:
     if tl.program_id(0) < count_items(table, 1):
         tile = read_item(table, tl.program_id(0), 1)
         mask = mask_of(tile, MaskParams(causal, window, full_rows, prefix, group), MASK)
-        blocks = count_steps(key_blocks(mask, tile.length - tile.queries + tile.row, TILE, TILE))
-        tl.atomic_add(visited_blocks, tl.where(is_blank(tile), 0, blocks).to(tl.int64), sem="relaxed")
+        _, _, steps = blocks_of(lists, tile, mask, tile.row, TILE, TILE // 2, False, MASK, RANGES)
+        tl.atomic_add(visited_blocks, tl.cdiv(steps, 2).to(tl.int64), sem="relaxed")
 
 
 @kernel(triton.jit)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hstu_ops._kernels.schedule.table import Tile
+from hstu_ops._kernels.schedule.table import Tile, query_shift
 
 from .accumulators import headroom
 from .activation import HIDDEN
@@ -61,6 +61,8 @@ def fetch(
     terms: Terms, held: Held, kinds: BlockKinds, at: tl.tensor, KEYS_HELD: tl.constexpr, PTX: tl.constexpr
 ) -> tuple[Fetched, BlockKinds]:
     axes, first = held.axes, at * held.axes.columns.shape[0]
+    if KEYS_HELD:
+        first += query_shift(held.tile)
     bias, times = at, at  # stand-ins that nothing reads
     if terms is not None:
         if len(terms.position):

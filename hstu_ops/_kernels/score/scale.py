@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from hstu_ops._call import Call
-from hstu_ops._kernels.masks.blocks import BlockRuns, block_at, count_steps
-from hstu_ops._kernels.schedule.table import Tile, is_blank, or_blank
+from hstu_ops._kernels.masks.blocks import visit
+from hstu_ops._kernels.schedule.table import Tile, or_blank
 
 CONSTANT = tl.constexpr(0)
 SHARED = tl.constexpr(1)
@@ -50,7 +50,15 @@ def query_factors(scale: Scale, tile: Tile, rows: tl.tensor, KIND: tl.constexpr)
 
 @triton.jit
 def key_factor(
-    scale: Scale, tile: Tile, blocks: BlockRuns, columns: tl.tensor, KIND: tl.constexpr, dtype: tl.constexpr
+    scale: Scale,
+    tile: Tile,
+    blocks: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,
+    KIND: tl.constexpr,
+    RANGES: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:
     """The factor for sums over the queries of these blocks, whose rows `columns` counts.
 
@@ -61,8 +69,8 @@ def key_factor(
         factor = query_factors(scale, tile, columns, KIND)
     elif dtype == tl.float16:
         largest = columns.to(tl.float32) * 0.0
-        for step in range(tl.where(is_blank(tile), 0, count_steps(blocks))):
-            rows = block_at(blocks, step) * columns.shape[0] + columns
+        for step in range(first, end):
+            rows = visit(blocks, step, RANGES)[0] * columns.shape[0] + columns
             largest = tl.maximum(largest, tl.abs(query_factors(scale, tile, rows, KIND)))
         factor = or_blank(tile, tl.maximum(tl.max(largest, 0), 1.0e-30))
     else:

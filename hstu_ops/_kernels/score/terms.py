@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hstu_ops._call import Call, dense_terms
+from hstu_ops._call import Call, dense_terms, has_own_queries
 from hstu_ops._kernels.runtime.arguments import Given, Region
 from hstu_ops._kernels.signature import Signature
 
@@ -53,14 +53,15 @@ class TermsPlan:
         self.zeroed: dict[str, int] = {}
         self.filled: dict[str, int] = {}
         parts: dict[str, Any] = {
-            name.removeprefix("attn_"): describe_dense(name, x.shape, x.stride())
+            name.removeprefix("attn_"): describe_dense(name, x.shape, x.stride(), call.is_cross)
             for name, x in dense_terms(call).items()
         }
         if call.position_bias is not None:
             width = padded_width(call.position_bias.shape[1])
             parts["position"] = Position(Region("halves", torch.float32), width)
             self.filled["halves"] = 4 * self._heads * width
-        self.has_query_blocks = call.time_bias is not None and grads is not None and call.query_times is not None
+        are_apart = call.query_times is not None or has_own_queries(call)
+        self.has_query_blocks = call.time_bias is not None and grads is not None and are_apart
         if call.time_bias is not None:
             blocks = _block_times("query" if self.has_query_blocks else "key"), _block_times("key")
             parts["time"] = Time(Region("look_up", torch.int64), Given("query_times"), Given("key_times"), *blocks)
@@ -69,7 +70,9 @@ class TermsPlan:
             parts["dropout"] = Dropout(Given("dropout_seed"), float(round(call.dropout_pr * DRAWS)))
         if grads is not None:
             if grads.attn_bias is not None:
-                parts["bias_grad"] = describe_dense("dattn_bias", call.attn_bias.shape, grads.attn_bias.stride())
+                parts["bias_grad"] = describe_dense(
+                    "dattn_bias", call.attn_bias.shape, grads.attn_bias.stride(), call.is_cross
+                )
             if grads.position_bias is not None:
                 parts["position_grad"] = self._accumulators("position_sums")
                 self.zeroed["position_sums"] = accumulator_bytes(self._heads * width, self._ordered)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hstu_ops._kernels.schedule.table import Tile
+from hstu_ops._kernels.schedule.table import Tile, query_shift
 
 from .accumulators import Accumulators, add_to, read_sums
 from .axes import Axes
@@ -152,7 +152,7 @@ def tile_times(
     found = tl.sum(tl.where(lanes == at - first, findings, 0))
     edge, above, below = read_edge(table, found >> 3, PTX)
     streamed = read_times(blocks, extent, at, columns, PTX)
-    whole = _span_from(time, tile, at * columns.shape[1], not KEYS_HELD)
+    whole = _span_from(time, tile, at * columns.shape[1] + (query_shift(tile) if KEYS_HELD else 0), not KEYS_HELD)
     return TileTimes(streamed, whole, found >> 3, found & 7, edge.to(tl.int32), above, below), BlockKinds(
         first, findings
     )
