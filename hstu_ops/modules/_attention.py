@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hstu_ops._call import MASK_SETTINGS
 from hstu_ops._functional import RelativeBias, hstu_mha, kernel_name
 from hstu_ops._ops.layer_body import Attend
-from hstu_ops._schedule import Schedule
+from hstu_ops._schedule import Schedule, mask_settings, schedule_for_layers
 from hstu_ops.modules import _state
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
@@ -37,6 +38,15 @@ class Sequences(NamedTuple):
     query_timestamps: Jagged | Tensor | None
     context_lens: Tensor | None
     schedule: Schedule | None
+    key_ranges: Jagged | Tensor | None = None  # pickled fx graphs give only the fields before it
+
+    def served(self) -> Attend | None:
+        """The serving call's attention, if this is one."""
+        if not isinstance(self.schedule, Served):
+            return None
+        if self.key_ranges is not None:
+            raise ValueError("a hook or a wrapper cannot add key_ranges while serving: pass them to the stack's call")
+        return self.schedule.attend
 
 
 class HSTUAttention(nn.Module):
@@ -86,12 +96,15 @@ class HSTUAttention(nn.Module):
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
         schedule: Schedule | None = None,
+        key_ranges: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Attend over q, k and v, each `[rows, heads, dim]` or `[rows, heads * dim]`. The result has v's form.
 
         The other arguments are those of `HSTULayer.forward`.
         """
-        sequences = Sequences(seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule)
+        sequences = Sequences(
+            seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule, key_ranges
+        )
         return _attend(self.config, self.kernel, self.position_bias, self.time_bias, q, k, v, sequences)
 
 
@@ -112,7 +125,7 @@ def mha_keywords(
         given = sequences.query_timestamps
         query_times = None if given is None else _times("query_timestamps", given, rows)
         relative_bias = RelativeBias(position_bias, time_bias, key_times, query_times)
-    return {
+    keywords = {
         "max_seq_len": config.max_seq_len,
         "alpha": config.alpha,
         "causal": config.causal,
@@ -126,6 +139,23 @@ def mha_keywords(
         "target_group_size": config.target_group_size,
         "schedule": sequences.schedule,
     }
+    if sequences.key_ranges is not None:
+        keywords["key_ranges"] = values_of("key_ranges", sequences.key_ranges)
+    return keywords
+
+
+def mask_of(config: HSTUConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in MASK_SETTINGS}
+
+
+def shared_schedule(
+    offsets: Tensor, rows: int, num_targets: Tensor | None, context: int | Tensor, ranges: Any, mask: Any
+) -> tuple[Schedule, Tensor | None]:
+    """A schedule for every layer, and the plain `key_ranges` that go with it. With ranges, `mask` is `mask_of`'s."""
+    if ranges is None:
+        return schedule_for_layers(offsets, rows, num_targets, context), None
+    ranges = values_of("key_ranges", ranges)
+    return schedule_for_layers(offsets, rows, num_targets, context, ranges, mask_settings(mask)), ranges
 
 
 def _times(name: str, times: Jagged | Tensor, rows: int) -> Tensor:
@@ -153,8 +183,8 @@ def _attend(
     v: Any,
     sequences: Sequences,
 ) -> Any:
-    if isinstance(sequences.schedule, Served):
-        return sequences.schedule.attend(q, k, v)
+    if (served := sequences.served()) is not None:
+        return served(q, k, v)
     values, offsets = values_of("v", v), offsets_for("v", v, sequences.seq_offsets)
     out = hstu_mha(
         q=_by_head("q", values_of("q", q), config.num_heads, config.attention_dim),

@@ -108,9 +108,12 @@ class HSTULayer(nn.Module):
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
         schedule: Schedule | None = None,
+        key_ranges: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """As `HSTUStack.forward`. `schedule` comes from `build_schedule`, to share that work between layers."""
-        sequences = Sequences(seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule)
+        sequences = Sequences(
+            seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule, key_ranges
+        )
         return _run(self.attention, self.projection, self.output, self.recompute, x, sequences)
 
 
@@ -187,6 +190,8 @@ def _call(module: nn.Module, rows: tuple[Tensor, ...], sequences: Sequences) -> 
     """Call a layer or an attention with the arguments that its parent always gives it."""
     keywords = dict(zip(Sequences._fields, sequences, strict=True))
     num_targets = keywords.pop("num_targets")
+    if sequences.key_ranges is None:  # a subclass's forward need not know the keyword
+        del keywords["key_ranges"]
     return module(*rows, num_targets, **keywords)
 
 
@@ -236,8 +241,8 @@ def _run(
     given: Any,
     sequences: Sequences,
 ) -> Any:
-    if isinstance(sequences.schedule, Served):
-        return _serve(attention, projection, output, given, sequences.schedule.attend)
+    if (served := sequences.served()) is not None:
+        return _serve(attention, projection, output, given, served)
     config = attention.config
     weights = _weights(config, projection, output, compute_dtype(values_of("x", given)))
     x = checked_rows(config, projection, given)

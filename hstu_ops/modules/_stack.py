@@ -1,15 +1,16 @@
 """A stack of HSTU layers."""
 
 import enum
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hstu_ops._schedule import Schedule, schedule_for_layers
+from hstu_ops._schedule import Schedule
 from hstu_ops.modules import _state
-from hstu_ops.modules._attention import Device, JaggedOrTensor, Sequences
+from hstu_ops.modules._attention import Device, JaggedOrTensor, Sequences, mask_of, shared_schedule
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
@@ -56,6 +57,7 @@ class HSTUStack(nn.Module):
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
+        key_ranges: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Return x after every layer, in x's form and dtype.
 
@@ -66,9 +68,14 @@ class HSTUStack(nn.Module):
             timestamps: An integer time for each row. Needed with a time bias, and ignored without one.
             query_timestamps: Each row's time as a query. By default, its timestamp.
             context_lens: `[batch]`. Replaces the config's `contextual_seq_len` with one for each sequence.
+            key_ranges: `[rows, R, 2]`, plain or jagged, as for `hstu_mha`. They narrow the config's mask.
         """
-        batch = _prepare(x, seq_offsets, num_targets, self.config.contextual_seq_len, context_lens)
-        values = batch[0]
+        if isinstance(key_ranges, torch.fx.Proxy) and not all(map(_takes_key_ranges, self.layers)):
+            x, key_ranges = _without_ranges(x, key_ranges), None  # a proxy may stand for None
+        mask = None if key_ranges is None else mask_of(self.config)
+        batch = _prepare(x, seq_offsets, num_targets, self.config.contextual_seq_len, context_lens, key_ranges, mask)
+        # A subclass's forward need not know the keyword.
+        values, ranges = batch[0], {} if key_ranges is None else {"key_ranges": batch[3]}
         for layer in self.layers:
             values = layer(
                 values,
@@ -78,6 +85,7 @@ class HSTUStack(nn.Module):
                 query_timestamps=query_timestamps,
                 context_lens=context_lens,
                 schedule=batch[2],
+                **ranges,
             )
         return with_values(x, values)
 
@@ -91,13 +99,15 @@ class HSTUStack(nn.Module):
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
+        key_ranges: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Cache the histories of new users, one for each sequence of x, and return what `forward` does.
 
         This, `append` and `score_candidates` run without gradients and without dropout. If one raises, the cache
-        holds what it did before. The other arguments are those of `forward`.
+        holds what it did before. The other arguments are those of `forward`. `key_ranges` have a row for each row of
+        x, and count from the start of the user's history. All calls on one cache must give them, or none.
         """
-        new = Sequences(seq_offsets, None, timestamps, query_timestamps, context_lens, None)
+        new = Sequences(seq_offsets, None, timestamps, query_timestamps, context_lens, None, key_ranges)
         return self._serve(lambda rows: _calls.extend(self, cache, users, rows, new, is_prefill=True), x)
 
     def append(
@@ -109,13 +119,14 @@ class HSTUStack(nn.Module):
         seq_offsets: Tensor | None = None,
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
+        key_ranges: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Add rows to cached histories, and return those rows of `forward` over the whole histories.
 
         Raises ValueError where the rows already cached would change: in a stack of several layers, with context rows
         or with `min_full_attn_seq_len` and a window.
         """
-        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
+        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None, key_ranges)
         return self._serve(lambda rows: _calls.extend(self, cache, users, rows, new, is_prefill=False), x)
 
     def score_candidates(
@@ -126,12 +137,13 @@ class HSTUStack(nn.Module):
         seq_offsets: Tensor | None = None,
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
+        key_ranges: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Return what `forward` gives for x as the targets after the histories in `cache.snapshot(users)`.
 
         It only reads the cache, and never syncs, so it can be captured, compiled and exported.
         """
-        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None)
+        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None, key_ranges)
         return self._serve(lambda rows: _calls.score(self, snapshot, rows, new), x)
 
     def _serve(self, call: Callable[[Any], Any], x: Any) -> Any:
@@ -154,14 +166,33 @@ class HSTUStack(nn.Module):
 
 
 def _prepare(
-    x: Any, seq_offsets: Tensor | None, num_targets: Tensor | None, context: int, context_lens: Tensor | None
-) -> tuple[Tensor, Tensor, Schedule]:
+    x: Any,
+    seq_offsets: Tensor | None,
+    num_targets: Tensor | None,
+    context: int,
+    context_lens: Tensor | None,
+    key_ranges: Any = None,
+    mask: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor, Schedule, Tensor | None]:
     values, offsets = values_of("x", x), offsets_for("x", x, seq_offsets)
-    schedule = schedule_for_layers(
-        offsets, values.shape[0], num_targets, context if context_lens is None else context_lens
+    contexts = context if context_lens is None else context_lens
+    return values, offsets, *shared_schedule(offsets, values.shape[0], num_targets, contexts, key_ranges, mask)
+
+
+def _takes_key_ranges(layer: nn.Module) -> bool:
+    """Whether the layer does, and any that it wraps."""
+    specs = (
+        inspect.getfullargspec(each.forward) for each in layer.modules() if each is layer or isinstance(each, HSTULayer)
     )
-    return values, offsets, schedule
+    return all(spec.varkw or "key_ranges" in spec.args + spec.kwonlyargs for spec in specs)
+
+
+def _without_ranges(x: Any, key_ranges: Any) -> Any:
+    if key_ranges is not None:
+        raise TypeError("key_ranges cannot reach a layer whose forward lacks that keyword: add it, and trace again")
+    return x
 
 
 torch.fx.wrap("_prepare")
+torch.fx.wrap("_without_ranges")
 torch.fx.wrap("with_values")

@@ -35,17 +35,26 @@ def weights_changed() -> RuntimeError:
     return RuntimeError(f"the stack's weights changed after the cache was filled, so its rows are stale: {_REFILL}")
 
 
+def ranges_differ(has_ranges: bool) -> ValueError:
+    return ValueError(
+        f"the cache was filled {'without' if has_ranges else 'with'} key_ranges, and all its calls must give them or "
+        "none: where they hide nothing, give one range from 0 to any length"
+    )
+
+
 def layer_checksum(layer: Any, index: int) -> Tensor:
     """Call it while the layer runs, which is when FSDP has gathered its weights."""
     return torch.ops.hstu_ops.checksum.default(_stored(layer), index, layer.attention.kernel)
 
 
-def stack_checksum(config: HSTUConfig, layer_checksums: Sequence[Tensor]) -> int:
+def stack_checksum(config: HSTUConfig, has_ranges: bool, layer_checksums: Sequence[Tensor]) -> int:
     """What the blank page's version holds. It waits for the device."""
-    return int(_total(torch.cat(list(layer_checksums)), _config_key(tuple(_settings(config)), config.alpha)))
+    return int(
+        _total(torch.cat(list(layer_checksums)), _config_key(tuple(_settings(config, has_ranges)), config.alpha))
+    )
 
 
-def checksum_at_rest(stack: Any) -> int | None:
+def checksum_at_rest(stack: Any, has_ranges: bool) -> int | None:
     """The stack's checksum between calls, or None if its weights are sharded or off the device then."""
     checksums = []
     for index, layer in enumerate(stack.layers):
@@ -54,13 +63,13 @@ def checksum_at_rest(stack: Any) -> int | None:
         if is_flattened or any(type(each) not in (Tensor, nn.Parameter) or each.is_meta for each in tensors):
             return None
         checksums.append(_checksum(tensors, index, layer.attention.kernel))
-    return stack_checksum(stack.config, checksums)
+    return stack_checksum(stack.config, has_ranges, checksums)
 
 
-def is_refused(stack: Any, snapshot: CacheSnapshot, layer_checksums: Sequence[Tensor]) -> Tensor:
+def is_refused(stack: Any, has_ranges: bool, snapshot: CacheSnapshot, layer_checksums: Sequence[Tensor]) -> Tensor:
     """Whether these weights must not score this snapshot. On a CPU it raises instead, with the cause."""
     config, kernel = stack.config, stack.layers[0].attention.kernel
-    stack_parts = torch.cat(list(layer_checksums)), _settings(config), config.alpha
+    stack_parts = torch.cat(list(layer_checksums)), _settings(config, has_ranges), config.alpha
     return torch.ops.hstu_ops.audit.default(*snapshot[3:], snapshot.k.shape[2], *stack_parts, kernel)
 
 
@@ -74,9 +83,10 @@ def _stored(layer: nn.Module) -> list[Tensor]:
     return [*layer.parameters(), *layer.buffers()]
 
 
-def _settings(config: HSTUConfig) -> list[int]:
-    """With alpha, all that a result depends on."""
-    return [min(int(getattr(config, name)), 2**62) for name in _SETTINGS]
+def _settings(config: HSTUConfig, has_ranges: bool) -> list[int]:
+    """With alpha, all that a result depends on. Key ranges negate the first, as later places are for new fields."""
+    width, *others = [min(int(getattr(config, name)), 2**62) for name in _SETTINGS]
+    return [-width if has_ranges else width, *others]
 
 
 @functools.lru_cache(maxsize=64)
@@ -150,6 +160,8 @@ def _audit(*arguments: Any) -> Tensor:
     if parts.is_cpu:
         _raise_for(is_damaged, is_stale)
         if is_foreign:
+            if filler == _total(parts, _config_key((-settings[0], *settings[1:]), alpha)):
+                raise ranges_differ(settings[0] < 0)
             raise StaleWeightsError(
                 "the snapshot's rows were made by another stack or config, or this stack's weights changed since: "
                 f"score with the stack that filled the cache, or {_REFILL}"

@@ -55,12 +55,13 @@ class PagedKVCache:
             raise TypeError(f"device must be a torch.device or its name, got {device!r}")
         if not config.causal and config.num_layers > 1:
             raise ValueError(
-                "a stack of several layers with causal=False cannot be cached: its history sees the candidates"
+                "a stack of several layers with causal=False cannot be cached: its history sees the candidates. "
+                "If key_ranges hide every later row, causal=True gives the same model"
             )
         self.config, self.num_pages, self.page_size = config, num_pages, page_size
         pages, page = (config.num_layers, num_pages + 1), (page_size, config.num_heads)
         self.kv: Tensor | None = None
-        # Rows that belong to no user always hold zeros on a page in use: scoring counts on that.
+        # Rows that belong to no user always hold zeros on a page in use: scorers exported by 0.1.0 read them.
         with torch.inference_mode(False):  # or they could be written only in that mode
             if config.attention_dim == config.hidden_dim:
                 self.kv = torch.zeros(*pages, 2, *page, config.hidden_dim, device=device, dtype=dtype)
@@ -154,13 +155,17 @@ class PagedKVCache:
             self._indices(history.length and (history.length - 1) % self.page_size + 1 for history in histories),
         )
 
-    def _accept(self, stack: nn.Module, checksum: int) -> None:
-        """Cached rows are right only for the weights that made them. Call it before an append is committed."""
+    def _accept(self, stack: nn.Module, checksum: int, has_ranges: bool) -> None:
+        """Cached rows are right only for the model that made them. Call it before an append is committed."""
         filler = self._pool.filler()
-        filler = filler or self._pool.filler(Filler(stack, checksum, _audit.checksum_at_rest(stack) == checksum))
+        if filler is None:
+            is_at_rest = _audit.checksum_at_rest(stack, has_ranges) == checksum
+            filler = self._pool.filler(Filler(stack, checksum, is_at_rest, has_ranges))
         assert filler is not None
         if filler.stack is not stack:
             raise ValueError("the cache holds the rows of another stack: give each stack its own")
+        if filler.has_ranges != has_ranges:
+            raise _audit.ranges_differ(has_ranges)
         if filler.checksum != checksum:
             raise _audit.weights_changed()
 
@@ -168,8 +173,8 @@ class PagedKVCache:
         """The blank page's version. Changed weights raise here, where a sync is allowed: scoring could not."""
         if (filler := self._pool.filler()) is None:
             return NO_STACK
-        now = _audit.checksum_at_rest(filler.stack) if verify and filler.has_weights_at_rest else None
-        if now not in (None, filler.checksum):
+        can_verify = verify and filler.has_weights_at_rest
+        if can_verify and _audit.checksum_at_rest(filler.stack, filler.has_ranges) not in (None, filler.checksum):
             raise _audit.weights_changed()
         return filler.checksum
 

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hstu_ops import _checks
+from hstu_ops import _checks, _functional
 from hstu_ops._call import MAX_ROWS
-from hstu_ops._functional import RelativeBias, delta_hstu_mha, hstu_mha
+from hstu_ops._functional import RelativeBias, hstu_mha
 from hstu_ops._page_table import PageTable
-from hstu_ops._schedule import schedule_for_layers
 from hstu_ops.modules import _layer
-from hstu_ops.modules._attention import Sequences, mha_keywords
+from hstu_ops.modules._attention import Sequences, mask_of, mha_keywords, shared_schedule
 from hstu_ops.modules._config import HSTUConfig
-from hstu_ops.modules._jagged_tensor import offsets_for, with_values
+from hstu_ops.modules._jagged_tensor import offsets_for, offsets_from, with_values
 from hstu_ops.serving import _audit, _snapshot
 from hstu_ops.serving._append import Append
 from hstu_ops.serving._cache import PagedKVCache, Users, as_users
@@ -29,10 +28,10 @@ class _Whole(NamedTuple):
 
     k: Tensor  # this and v hold every layer
     v: Tensor
-    page_table: PageTable
+    pages: PageTable | CacheSnapshot
     seq_offsets: Tensor
-    num_targets: Tensor | None
-    context: int | Tensor  # 0 where that gives the same result: the kernels' plain causal mask is the fastest
+    num_targets: Tensor | None  # if given, the new rows are targets, and not in the pages
+    context: int | Tensor
     key_times: Tensor | None
 
 
@@ -46,23 +45,18 @@ def _attend_among(layer: Any, new: Sequences, q: Tensor, k: Tensor, v: Tensor) -
     return hstu_mha(q=q, k=k, v=v, seq_offsets=new.seq_offsets, **_keywords(layer, new, q.shape[0]))
 
 
-def _attend_to_pages(layer: Any, index: int, new: Sequences, whole: _Whole, q: Tensor) -> Tensor:
-    keywords = _keywords(layer, new, q.shape[0])
-    del keywords["schedule"]
-    keywords.update(num_targets=whole.num_targets, contextual_seq_len=whole.context)
+def _attend_to_pages(layer: Any, index: int, new: Sequences, whole: _Whole, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    fields = _keywords(layer, new, q.shape[0])
+    fields.update(q=q, k=whole.k[index], v=whole.v[index], seq_offsets=whole.seq_offsets)
+    fields.update(page_ids=whole.pages.page_ids, page_offsets=whole.pages.page_offsets)
+    fields.update(is_delta=True, delta_offsets=new.seq_offsets, contextual_seq_len=whole.context)
+    if whole.num_targets is not None:  # what a target sees does not depend on `causal`
+        fields.update(num_targets=whole.num_targets, target_k=k, target_v=v, causal=True)
     if whole.key_times is not None:
-        bias = keywords["relative_bias"]
+        bias = fields["relative_bias"]
         query_times = bias.key_times if bias.query_times is None else bias.query_times
-        keywords["relative_bias"] = RelativeBias(bias.position, bias.time, whole.key_times, query_times)
-    return delta_hstu_mha(
-        delta_q=q,
-        k=whole.k[index],
-        v=whole.v[index],
-        seq_offsets=whole.seq_offsets,
-        delta_offsets=new.seq_offsets,
-        page_table=whole.page_table,
-        **keywords,
-    )
+        fields["relative_bias"] = RelativeBias(bias.position, bias.time, whole.key_times, query_times)
+    return _functional.attend(fields)
 
 
 def _read_input(stack: Any, given: Any, new: Sequences, cached: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,7 +137,8 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
         whole = None
         if is_prefill:
             context = config.contextual_seq_len if new.context_lens is None else new.context_lens
-            new = new._replace(schedule=schedule_for_layers(offsets, x.shape[0], None, context))
+            schedule, ranges = shared_schedule(offsets, x.shape[0], None, context, new.key_ranges, mask_of(config))
+            new = new._replace(schedule=schedule, key_ranges=ranges)
         else:
             table, seq_offsets = rows.page_table, rows.seq_offsets
             contexts = [growth.after.context for growth in rows._growths]
@@ -156,10 +151,11 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
             rows.write(index, k[real], v[real])
             if whole is None:
                 return _attend_among(layer, new, q, k, v)
-            return _attend_to_pages(layer, index, new, whole, q)
+            return _attend_to_pages(layer, index, new, whole, q, k, v)
 
         x, checksums = _run_layers(stack, x, attend)
-        cache._accept(stack, _audit.stack_checksum(config, checksums))
+        has_ranges = new.key_ranges is not None
+        cache._accept(stack, _audit.stack_checksum(config, has_ranges, checksums), has_ranges)
         return with_values(given, x)
 
 
@@ -175,34 +171,23 @@ def _check_snapshot(config: HSTUConfig, snapshot: CacheSnapshot, offsets: Tensor
 
 @torch.no_grad()
 def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> Any:
-    """Encode candidates, and write nothing.
-
-    With no softmax, the attention is the sum of two: over the history, where rows of zeros stand in for the
-    candidates' own k and v, and among the candidates.
-    """
+    """Encode candidates, and write nothing."""
     config = stack.config
     if not isinstance(snapshot, CacheSnapshot):
         raise TypeError(f"snapshot must come from PagedKVCache.snapshot, got {type(snapshot).__name__}")
     _snapshot.check_layout(snapshot)
     x, offsets = _read_input(stack, given, new, snapshot.k)
     _check_snapshot(config, snapshot, offsets)
-    counts = offsets.diff().int()
-    # After a history shorter than its context, each candidate sees only itself.
-    is_short = snapshot.lengths < snapshot.context_lens
-    table, seq_offsets = _snapshot.with_blank_rows(snapshot, is_short, counts, x.shape[0])
-    times = _snapshot.key_times(snapshot.times, table, seq_offsets) if config.time_bias_buckets else None
-    whole = _Whole(
-        snapshot.k, snapshot.v, table, seq_offsets, counts, snapshot.context_lens if config.max_attn_len else 0, times
-    )
-    # Among the candidates there is no history, so any context hides even a candidate's group from it.
-    context_lens = is_short.int() if config.target_group_size > 1 else None
-    schedule = schedule_for_layers(
-        offsets, x.shape[0], counts, config.contextual_seq_len if context_lens is None else context_lens
-    )
-    new = Sequences(offsets, counts, new.timestamps, new.query_timestamps, context_lens, schedule)
+    new, counts = new._replace(seq_offsets=offsets), offsets.diff().int()
+    seq_offsets, times = offsets_from(snapshot.lengths + counts), None
+    if config.time_bias_buckets:
+        own_times = _keywords(stack.layers[0], new, x.shape[0])["relative_bias"].key_times
+        times = _snapshot.key_times_with_targets(snapshot, seq_offsets, own_times.to(x.device), offsets)
+    whole = _Whole(snapshot.k, snapshot.v, snapshot, seq_offsets, counts, snapshot.context_lens, times)
 
     def attend(layer: Any, index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return _attend_to_pages(layer, index, new, whole, q) + _attend_among(layer, new, q, k, v)
+        return _attend_to_pages(layer, index, new, whole, q, k, v)
 
     x, checksums = _run_layers(stack, x, attend)
-    return with_values(given, x.masked_fill_(_audit.is_refused(stack, snapshot, checksums), torch.nan))
+    is_refused = _audit.is_refused(stack, new.key_ranges is not None, snapshot, checksums)
+    return with_values(given, x.masked_fill_(is_refused, torch.nan))

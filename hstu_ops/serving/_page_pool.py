@@ -46,6 +46,7 @@ class Filler(NamedTuple):
     stack: Any
     checksum: int
     has_weights_at_rest: bool  # False if a wrapper, such as FSDP, lends them only during a call
+    has_ranges: bool
 
 
 class _Change(NamedTuple):

@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hstu_ops import _checks
 from hstu_ops._page_table import PageTable
 from hstu_ops._private_apis.pytorch import register_for_export
-from hstu_ops.modules._jagged_tensor import offsets_from
-from hstu_ops.serving._page_pool import BLANK_PAGE
 
 
 class CacheSnapshot(NamedTuple):
@@ -75,30 +74,28 @@ def locate(offsets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return sequence, entry - offsets[sequence]
 
 
-def with_blank_rows(snapshot: CacheSnapshot, hidden: Tensor, counts: Tensor, rows: int) -> tuple[PageTable, Tensor]:
-    """The page table and offsets of each history, unless `hidden[b]`, followed by `counts[b]` rows of zeros.
-
-    `rows` is at least the sum of `counts`.
-    """
-    page_size, batch = snapshot.k.shape[2], snapshot.lengths.shape[0]
-    histories = snapshot.lengths.masked_fill(hidden, 0)
-    lengths = histories + counts
-    page_offsets = offsets_from((lengths + page_size - 1) // page_size)
-    sequence, place = locate(page_offsets, snapshot.page_ids.shape[0] + rows // page_size + batch)
-    is_own = place * page_size < torch.nn.functional.pad(histories, (0, 1))[sequence]
-    page_ids = torch.where(is_own, _read(snapshot.page_ids, snapshot.page_offsets[sequence] + place), BLANK_PAGE)
-    return PageTable(page_ids, page_offsets, (lengths - 1) % page_size + 1), offsets_from(lengths)
-
-
-def pages_and_slots(table: PageTable, sequence: Tensor, position: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+def pages_and_slots(
+    table: PageTable | CacheSnapshot, sequence: Tensor, position: Tensor, page_size: int
+) -> tuple[Tensor, Tensor]:
     """Where those rows are kept. A row that no sequence has gets any place in bounds."""
     return _read(table.page_ids, table.page_offsets[sequence] + position // page_size), position % page_size
 
 
 def key_times(times: Tensor, table: PageTable, seq_offsets: Tensor) -> Tensor:
     """The cached times, laid out by `seq_offsets`."""
-    page_size = times.shape[1]
-    pages, slots = pages_and_slots(table, *locate(seq_offsets, table.page_ids.shape[0] * page_size), page_size)
+    return _cached_times(times, table, *locate(seq_offsets, table.page_ids.shape[0] * times.shape[1]))
+
+
+def key_times_with_targets(snapshot: CacheSnapshot, seq_offsets: Tensor, times: Tensor, offsets: Tensor) -> Tensor:
+    """Each user's cached times and then its candidates' `times`, which `offsets` lays out."""
+    sequence, position = locate(seq_offsets, snapshot.page_ids.shape[0] * snapshot.times.shape[1] + times.shape[0])
+    target = position - pad(snapshot.lengths, (0, 1))[sequence]
+    own = _read(pad(times, (0, 1)), offsets[sequence] + target)
+    return torch.where(target < 0, _cached_times(snapshot.times, snapshot, sequence, position), own)
+
+
+def _cached_times(times: Tensor, table: PageTable | CacheSnapshot, sequence: Tensor, position: Tensor) -> Tensor:
+    pages, slots = pages_and_slots(table, sequence, position, times.shape[1])
     return times[pages.clamp(0, times.shape[0] - 1), slots]  # a damaged snapshot may name any page
 
 

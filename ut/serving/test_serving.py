@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from hstu_ops import HSTUConfig, PagedKVCache
+from hstu_ops import HSTUConfig, PagedKVCache, record_backends
 from ut.support.backends import DEVICE, needs_gpu
-from ut.support.layer_reference import LAYER_KERNELS, SMALL, make_stack
+from ut.support.layer_reference import LAYER_KERNELS, SMALL, draw_ranges, make_stack
 from ut.support.serving import APPENDABLE, BIAS, Server, assert_refused
 
 NOT_APPENDABLE = {
@@ -22,9 +22,48 @@ def serve(server):
     server.score(["a", "b", "c"], [1, 11, 4], padding=1)
 
 
+@pytest.mark.parametrize("has_ranges", [False, True])
 @pytest.mark.parametrize("variant", APPENDABLE)
-def test_each_call_equals_the_full_forward(variant):
-    serve(Server(make_stack(kernel="pytorch", **APPENDABLE[variant])))
+def test_each_call_equals_the_full_forward(variant, has_ranges):
+    serve(Server(make_stack(kernel="pytorch", **APPENDABLE[variant]), has_ranges=has_ranges))
+
+
+@pytest.mark.parametrize("has_ranges", [False, True])
+def test_all_calls_on_a_cache_give_key_ranges_or_none(has_ranges):
+    server = Server(make_stack(kernel="pytorch"), has_ranges=has_ranges)
+    server.prefill(["a"], [5])
+    server.has_ranges, cause = not has_ranges, f"filled {'with' if has_ranges else 'without'} key_ranges"
+    for call, user in (server.append, "a"), (server.prefill, "b"):
+        with pytest.raises(ValueError, match=cause):
+            call([user], [1])
+    assert_refused(server.stack, server.cache.snapshot(["a"]), server.draw(["a"], [2]), cause)
+    server.has_ranges = has_ranges
+    server.score(["a"], [2])
+
+
+def test_key_ranges_that_a_hook_adds_are_not_dropped_unseen():
+    server = Server(make_stack(kernel="pytorch"))
+    ranges = {"key_ranges": draw_ranges(2)}
+    server.stack.layers[0].register_forward_pre_hook(lambda _, args, given: (args, given | ranges), with_kwargs=True)
+    with pytest.raises(ValueError, match="cannot add key_ranges while serving"):
+        server.prefill(["a"], [2])
+
+
+def test_scoring_attends_once_in_each_layer():
+    server = Server(make_stack(kernel="pytorch", num_layers=3, **BIAS))
+    server.prefill(["a"], [5])
+    snapshot, new = server.cache.snapshot(["a"]), server.draw(["a"], [2])
+    with record_backends() as calls:
+        server.stack.score_candidates(snapshot, **new)
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("has_ranges", [False, True])
+@pytest.mark.parametrize("causal", [False, True])
+def test_after_a_history_shorter_than_its_context_a_candidate_sees_itself_alone(causal, has_ranges):
+    server = Server(make_stack(kernel="pytorch", causal=causal, target_group_size=3, **BIAS), has_ranges=has_ranges)
+    server.prefill("a b c d".split(), [2, 3, 0, 5], contexts=[3, 3, 1, 0])
+    server.score("a b c d".split(), [4, 4, 4, 4])
 
 
 @pytest.mark.compiles

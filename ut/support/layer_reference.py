@@ -35,6 +35,12 @@ def make_batch(lengths=(9, 0, 14), config=SMALL, dtype=torch.float32):
     }
 
 
+def draw_ranges(rows):
+    """Two ranges a row, which may be empty, overlap, or pass either end of a sequence."""
+    starts = torch.randint(-2, 9, (rows, 2), generator=torch.Generator().manual_seed(rows))
+    return torch.stack([starts, starts + (torch.arange(2 * rows) % 11).view(rows, 2)], 2).int().to(DEVICE)
+
+
 def output_grad(y):
     return torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).bfloat16().to(y)
 
@@ -89,7 +95,18 @@ def assert_close(results, expected, limit=2e-5):
     assert not wrong
 
 
-def _layer(c, p, x, dropout_factor, seq_offsets, num_targets, timestamps, query_timestamps=None, context_lens=None):
+def _layer(
+    c,
+    p,
+    x,
+    dropout_factor,
+    seq_offsets,
+    num_targets,
+    timestamps,
+    query_timestamps=None,
+    context_lens=None,
+    key_ranges=None,
+):
     heads, v_width, qk_width = c.num_heads, c.num_heads * c.hidden_dim, c.num_heads * c.attention_dim
     normed = functional.layer_norm(x, x.shape[1:], p["projection.norm_weight"], p["projection.norm_bias"], 1e-6)
     u, v, q, k = (normed @ p["projection.weight"] + p["projection.bias"]).split([v_width] * 2 + [qk_width] * 2, 1)
@@ -106,6 +123,7 @@ def _layer(c, p, x, dropout_factor, seq_offsets, num_targets, timestamps, query_
         min_full_attn_seq_len=c.min_full_attn_seq_len,
         global_prefix_len=c.global_prefix_len,
         target_group_size=c.target_group_size,
+        key_ranges=key_ranges,
         relative_bias=RelativeBias(
             p.get("attention.position_bias"), p.get("attention.time_bias"), timestamps, query_timestamps
         ),

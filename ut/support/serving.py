@@ -8,7 +8,7 @@ import torch
 
 from hstu_ops import PagedKVCache
 from ut.support.backends import DEVICE, ON_GPU
-from ut.support.layer_reference import assert_close, expect
+from ut.support.layer_reference import assert_close, draw_ranges, expect
 
 BIAS = {"position_bias_len": 5, "time_bias_buckets": 12}
 APPENDABLE = {
@@ -40,10 +40,10 @@ def assert_refused(stack, snapshot, new, cause):
 class Server:
     """Remembers each user's rows, so that every result can be compared with the full forward in fp64."""
 
-    def __init__(self, stack, num_pages=40, page_size=4, limit=2e-5):
+    def __init__(self, stack, num_pages=40, page_size=4, limit=2e-5, has_ranges=False):
         self.stack, self.limit, self.dtype = stack, limit, next(stack.parameters()).dtype
         self.cache = PagedKVCache(stack.config, num_pages, page_size, device=DEVICE, dtype=self.dtype)
-        self.rows, self.contexts = {}, {}
+        self.rows, self.contexts, self.has_ranges = {}, {}, has_ranges
 
     def draw(self, users, counts, padding=0):
         """x, seq_offsets, timestamps and query_timestamps for new rows. Padding rows hold NaN."""
@@ -54,6 +54,8 @@ class Server:
         times = 1_700_000_000 + torch.randint(9, (rows,), generator=generator).cumsum(0)
         offsets = torch.tensor(list(itertools.accumulate(counts, initial=padding)), dtype=torch.int32)
         new = {"x": x, "seq_offsets": offsets, "timestamps": times, "query_timestamps": times + 3}
+        if self.has_ranges:
+            new["key_ranges"] = draw_ranges(rows)
         return {name: value.to(DEVICE) for name, value in new.items()}
 
     def prefill(self, users, counts, contexts=None, padding=0):
@@ -75,7 +77,7 @@ class Server:
 
     def check(self, y, users, new, are_targets=True):
         """Compares what the stack adds to x. Returns each user's rows with the new ones."""
-        names, offsets = ("x", "timestamps", "query_timestamps"), new["seq_offsets"].tolist()
+        names, offsets = [name for name in new if name != "seq_offsets"], new["seq_offsets"].tolist()
         wholes, is_new = [], []
         for user, (start, stop) in zip(users, itertools.pairwise(offsets), strict=True):
             old = self.rows.get(user, [new[name][:0] for name in names])
