@@ -28,7 +28,7 @@ def compile_both():
 def test_both_compile():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     names = subprocess.check_output([sys.executable, "-m", __name__], cwd=ROOT, env=environment, text=True)
-    assert names.split() == ["_checksum_kernel", "_audit_kernel"]
+    assert names.split() == ["hstu_checksum", "hstu_audit"]
 
 
 if __name__ == "__main__":

@@ -188,3 +188,24 @@ def test_bad_input_is_named_and_loses_nothing():
         make_stack().prefill(cache, ["c", "d"], **new)
     assert (cache.users(), cache.lengths(["a", "b"]), cache.free_pages) == (["a", "b"], [5, 2], 37)
     server.score(["a", "b"], [3, 3])
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_a_traced_scorer_takes_key_ranges(tracer):
+    server = Server(make_stack(kernel="pytorch", **BIAS), has_ranges=True)
+    server.prefill(["a", "b"], [6, 3])
+
+    class Scorer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = server.stack
+
+        def forward(self, snapshot, new):
+            return self.stack.score_candidates(snapshot, **new)
+
+    snapshot, new = server.cache.snapshot(["b", "a"]), server.draw(["b", "a"], [2, 5])
+    if tracer == "compile":
+        scorer = torch.compile(Scorer(), fullgraph=True, dynamic=True, backend="aot_eager")
+    else:
+        scorer = torch.export.export(Scorer(), (snapshot, new)).module()
+    server.check(scorer(snapshot, new), ["b", "a"], new)
