@@ -35,15 +35,20 @@ def record_backends() -> Iterator[list[tuple[str, str]]]:
         del _records[id(record)]
 
 
-@planner
-def _checked_keys(key: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """Holds the key once a call of it has passed the checks that depend on nothing else."""
-    return []
+class _Kind:
+    """The calls of one key. Plans are found by its identity, which is quicker to hash."""
+
+    def __init__(self, key: tuple[Any, ...]) -> None:
+        self.key = key
+        self.is_checked = False  # whether a call has passed the checks that depend on nothing but the key
+
+
+_kind_of = planner(_Kind)
 
 
 @planner
-def plan_for(key: tuple[Any, ...], regime: tuple[Any, ...], grads: Any) -> tuple[str, registry.Plan]:
-    call = specs_of(key)
+def plan_for(kind: _Kind, regime: tuple[Any, ...], grads: Any) -> tuple[str, registry.Plan]:
+    call = specs_of(kind.key)
     signature = Signature(call, Regime(*regime), grads and specs_of_grads(grads, call.q.device))
     name, backend = registry.choose(signature)
     return name, backend.plan(signature)
@@ -52,14 +57,14 @@ def plan_for(key: tuple[Any, ...], regime: tuple[Any, ...], grads: Any) -> tuple
 class _Checked:
     """A call that has passed every check but that of the values in its index tensors."""
 
-    __slots__ = "call", "key", "key_rows", "rows", "sequences"
+    __slots__ = "call", "key_rows", "kind", "rows", "sequences"
 
     def __init__(self, call: Call) -> None:
-        self.call, self.key = call, key_of(call)
-        if not (passed := _checked_keys(self.key)):
+        self.call, self.kind = call, _kind_of(key_of(call))
+        if not self.kind.is_checked:
             _checks.check_kinds(call)
             _checks.check_constants(call)
-            passed.append(self.key)
+            self.kind.is_checked = True
         self.rows, self.key_rows, self.sequences = _checks.check_sizes(call)
 
     def run(self, results: Tensor | Grads, grads_key: tuple[Any, ...] | None) -> None:
@@ -83,7 +88,7 @@ class _Checked:
             query_splits,
             call.attn_bias is not None and self.sequences == 1,
         )
-        name, plan = plan_for(self.key, regime, grads_key)
+        name, plan = plan_for(self.kind, regime, grads_key)
         if _records:
             for record in list(_records.values()):
                 record.append(("forward" if grads_key is None else "backward", name))

@@ -78,14 +78,15 @@ _constants_of = operator.attrgetter(*(field.name for field in _CONSTANTS))
 
 def key_of(call: Call) -> tuple[Any, ...]:
     """`specs_of` reads it. It runs on every call, so it makes plain tuples."""
-    key: list[Any] = [_constants_of(call), None if call.page_ids is None else call.k.shape[:1]]
+    key: list[Any] = [_constants_of(call), None if call.page_ids is None else (*call.k.shape,)[:1]]
     for index, first in _TENSORS:
         x: Any = call[index]
-        if x is not None:
-            if first is None:
-                key.append((index, x.dtype, x.device, x.ndim))
-            else:
-                key.append((index, x.dtype, x.device, x.ndim, x.shape[first:], x.stride(), x.data_ptr() % 16))
+        if x is None:
+            continue
+        if first is None:
+            key.append((index, x.dtype, x.device, x.ndim))
+        else:  # a slice of a torch.Size is slow
+            key.append((index, x.dtype, x.device, x.ndim, (*x.shape,)[first:], x.stride(), x.data_ptr() % 16))
     return tuple(key)
 
 
@@ -103,7 +104,7 @@ def specs_of(key: tuple[Any, ...]) -> Call:
 
 
 def key_of_grads(grads: Grads) -> tuple[Any, ...]:
-    return tuple([x if x is None else (x.dtype, x.shape[1:], x.stride(), x.data_ptr() % 16) for x in grads])
+    return tuple([x if x is None else (x.dtype, (*x.shape,)[1:], x.stride(), x.data_ptr() % 16) for x in grads])
 
 
 def specs_of_grads(key: tuple[Any, ...], device: torch.device) -> Grads:

@@ -1,5 +1,6 @@
 """Makes an op differentiable, in a fraction of the host time that `torch.library.register_autograd` takes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from .schema import Schema, library
 # need one. Returns at least their gradients.
 Differentiate = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Sequence[str]], dict[str, Tensor]]
 
+_AS_IT_IS = contextlib.nullcontext()
 _PLAIN = internals.plain_keysets("", "Autograd")
 
 
@@ -44,15 +46,16 @@ def make_differentiable(
     Returns the autograd kernel, which takes the dispatch keys, or None for plain tensors, and the arguments.
     """
     tensor_indices = [index for index, field in enumerate(schema.fields) if field.type is Tensor]
+    tensors_among = [[index for index in tensor_indices if index < count] for count in range(len(schema.fields) + 1)]
 
     def below_autograd(keyset: Any, args: Sequence[Any]) -> Any:
         return run(*args) if keyset is None else internals.below_autograd(op, keyset, args)
 
-    def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
-        results, others, count = below_autograd(keyset, args), list(args), len(args)
-        ctx.indices = indices = [index for index in tensor_indices if index < count and args[index] is not None]
-        tensors = [args[index] for index in indices]
-        for index in indices:
+    def forward(ctx: Any, call: tuple[Any, Sequence[Any], list[int]], *tensors: Tensor) -> Any:
+        """Autograd takes time for each argument, so it is handed only the tensors, and `call` says where they go."""
+        keyset, args, ctx.indices = call
+        results, others = below_autograd(keyset, args), list(args)
+        for index in ctx.indices:
             others[index] = None
         ctx.others = others
         if type(results) is tuple:
@@ -63,19 +66,20 @@ def make_differentiable(
         return results
 
     def backward(ctx: Any, dout: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-        args, tensors, needed = list(ctx.others), ctx.saved_tensors, ctx.needs_input_grad[1:]
+        args, tensors, indices = list(ctx.others), ctx.saved_tensors, ctx.indices
         if dout is None:
-            return None, *[None] * len(args)
-        for index, tensor in zip(ctx.indices, tensors, strict=False):
+            return None, *[None] * len(indices)
+        for index, tensor in zip(indices, tensors, strict=False):
             args[index] = tensor
-        wanted = {schema.names[index]: index for index in ctx.indices if needed[index]}
+        wanted = [
+            needed and schema.names[index] for index, needed in zip(indices, ctx.needs_input_grad[1:], strict=True)
+        ]
         makes_graph = torch.is_grad_enabled()
-        with torch.set_grad_enabled(False), internals.without_autocast():
-            by_name = differentiate(args, tensors[len(ctx.indices) :], dout, list(wanted))
-        grads: list[Tensor | None] = [None] * len(args)
-        for name, index in wanted.items():
-            grads[index] = _NoDoubleBackward.apply(by_name[name], dout, *tensors) if makes_graph else by_name[name]
-        return None, *grads
+        with torch.no_grad() if makes_graph else _AS_IT_IS, internals.without_autocast():
+            grads = differentiate(args, tensors[len(indices) :], dout, wanted)
+        if makes_graph:
+            grads = {name: _NoDoubleBackward.apply(grads[name], dout, *tensors) for name in wanted if name}
+        return None, *[grads[name] if name else None for name in wanted]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(node_name, (torch.autograd.Function,), methods)
@@ -85,7 +89,9 @@ def make_differentiable(
         if internals.in_forward_mode():
             _refuse_tangents(args)
         if torch.is_grad_enabled() and internals.any_requires_grad(*args):
-            return apply_plain(None, *args) if keyset is None else function.apply(keyset, *args)
+            indices = [index for index in tensors_among[len(args)] if args[index] is not None]
+            apply = apply_plain if keyset is None else function.apply
+            return apply((keyset, args, indices), *map(args.__getitem__, indices))
         return below_autograd(keyset, args)
 
     def kernel(keyset: Any, *args: Any) -> Any:

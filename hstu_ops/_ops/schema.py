@@ -1,7 +1,5 @@
 """An op's arguments, from a table of fields: their schema, and how values by name become its arguments and back."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,33 +35,28 @@ class Schema:
         self.fields = tuple(fields)
         self.names = tuple(field.name for field in fields)
         self.text = ", ".join(map(_declare, fields))
-        self._defaults = {field.name: field.default for field in fields}
-        self._default_values = tuple(self._defaults.values())
-        self._in_order = operator.itemgetter(*self.names)
-        self._integers = operator.itemgetter(*(field.name for field in fields if field.type is int))
-        self._are_plain = functools.lru_cache(256)(self._are_plain_types)
+        self._defaults = [field.default for field in fields]
+        self._slots = {field.name: (index, field.default, field.type) for index, field in enumerate(fields)}
 
     def encode(self, values: dict[str, Any]) -> Sequence[Any]:
         """The op's arguments. A value of the wrong type is a TypeError that names it."""
         if torch.compiler.is_compiling():
             return [_checks.as_field(field, values.get(field.name, field.default)) for field in self.fields]
-        values = self._defaults | values
-        assert len(values) == len(self.names), f"unknown fields: {values.keys() - self.names}"
-        args = self._in_order(values)
-        # The dispatcher fills in defaults faster than it converts arguments.
-        args = args[: bytes(map(operator.is_not, args, self._default_values)).rfind(1) + 1]
-        if self._are_plain(*map(type, args)) and max(self._integers(values)) <= MAX_ROWS:
-            return args
-        return [_checks.as_field(field, value) for field, value in zip(self.fields, args, strict=False)]
+        # Only what differs from its default is looked at. The dispatcher fills in trailing defaults faster than it
+        # converts arguments.
+        args, end, is_plain = list(self._defaults), 0, True
+        for name, value in values.items():
+            index, default, kind = self._slots[name]
+            if value is not default:
+                args[index] = value
+                if index >= end:
+                    end = index + 1
+                if type(value) is not kind or (kind is int and value > MAX_ROWS):
+                    is_plain = is_plain and kind is Tensor and type(value) is torch.nn.Parameter
+        if is_plain:
+            return args[:end]
+        return [_checks.as_field(field, value) for field, value in zip(self.fields, args[:end], strict=False)]
 
     def decode(self, args: Sequence[Any]) -> dict[str, Any]:
         """By name. The dispatcher leaves out trailing defaults, and so does this."""
         return dict(zip(self.names, args, strict=False))
-
-    def _are_plain_types(self, *types: type) -> bool:
-        return all(
-            kind is field.type
-            or (kind is type(None) and field.is_optional)
-            or (kind is torch.nn.Parameter and field.type is Tensor)
-            for field, kind in zip(self.fields, types, strict=False)
-        )
