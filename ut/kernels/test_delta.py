@@ -1,37 +1,57 @@
-"""`delta_hstu_mha` equals the last rows of each sequence of `hstu_mha`."""
+"""`delta_hstu_mha` equals the last rows of each sequence of `hstu_mha`, and has their gradients."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hstu_ops import delta_hstu_mha
-from ut.support.backends import DEVICE, KERNELS, ON_GPU, needs_gpu, on_variants
-from ut.support.delta import assert_is_last_rows, delta_inputs, last_rows, run_delta
-from ut.support.harness import as_keywords, capture, poisoned_allocations, run_forward
+from ut.support.backends import KERNELS, ON_GPU, POINTERS, PYTORCH, needs_gpu, on_variants
+from ut.support.delta import assert_is_last_rows, check_delta, delta_inputs, expect_delta, last_rows, run_delta
+from ut.support.harness import assert_repeatable, capture, run, run_forward, without_sync
 from ut.support.inputs import Case, make_inputs
+from ut.support.malformed import assert_malformed
 from ut.support.strategies import cases, draw_size
-from ut.support.tolerance import assert_nearly_equal
-from ut.support.variants import CAUSAL, HALF_GROUPS, ROW_SCALED, WIDEST, WINDOW, WITH_EVERY_TERM
+from ut.support.tolerance import assert_nearly_equal, assert_within_bounds
+from ut.support.variants import CAUSAL, DELTA_FORWARD_ONLY, DELTA_WITH_BACKWARD, DENSE_BIAS, WINDOW
 
 
-def check_drawn_case(backend, variant, data):
+def draw_case_and_counts(variant, data):
     case = data.draw(cases(variant))
     rng = data.draw(st.randoms(use_true_random=False))
-    counts = [draw_size(rng, length) for length in case.lengths]
+    return case, [draw_size(rng, length) for length in case.lengths]
+
+
+@pytest.mark.compiles
+@on_variants(DELTA_FORWARD_ONLY)
+@given(data=st.data())
+def test_any_number_of_rows_for_each_sequence(backend, variant, data):
+    case, counts = draw_case_and_counts(variant, data)
     assert_is_last_rows(run_delta(backend, delta_inputs(case, counts)), case, counts)
 
 
-@on_variants([CAUSAL, ROW_SCALED, HALF_GROUPS, WIDEST])
+@pytest.mark.compiles
+@on_variants(DELTA_WITH_BACKWARD)
 @given(data=st.data())
-def test_any_number_of_rows_for_each_sequence(backend, variant, data):
-    check_drawn_case(backend, variant, data)
+def test_gradients_with_every_mask_and_term(backend, variant, data):
+    check_delta(backend, *draw_case_and_counts(variant, data))
 
 
-@on_variants(WITH_EVERY_TERM)
-@given(data=st.data())
-def test_with_every_bias_and_a_dense_mask(backend, variant, data):
-    check_drawn_case(backend, variant, data)
+@pytest.mark.sanitizer
+@on_variants([CAUSAL])
+def test_gradients_with_the_same_number_of_rows_for_all(backend, variant):
+    check_delta(backend, Case(variant, (133, 20, 64), (12, 0, 30), padding=(3, 2)), (20,) * 3, delta_offsets=None)
+
+
+@pytest.mark.compiles
+@on_variants([DENSE_BIAS], [PYTORCH, POINTERS])
+@pytest.mark.parametrize("heads", [1, 2])
+def test_deterministic_gradient_of_a_shared_dense_bias(backend, variant, heads):
+    case, counts = Case(variant, (133, 20, 70), (12, 0, 30), kv_heads=2), (70, 20, 1)
+    inputs = delta_inputs(case, counts)
+    bias = inputs["attn_bias"] = inputs["attn_bias"].expand(-1, 2, -1, -1)[:1, :heads].float()  # fp32 shows every bit
+    results = run(backend, inputs, deterministic=True)
+    assert_within_bounds(results, expect_delta(case, counts, attn_bias=bias))
+    assert_repeatable(lambda: run(backend, inputs, deterministic=True), results)
 
 
 @pytest.mark.sanitizer
@@ -47,7 +67,10 @@ def test_the_same_number_of_rows_for_all(backend, variant, count):
 @on_variants([CAUSAL])
 def test_few_rows_after_a_long_history(backend, variant):
     case = Case(variant, (4100 if ON_GPU else 520, 3), targets=(9, 1), kv_heads=1, max_seq_len=4096)
-    assert_is_last_rows(run_delta(backend, delta_inputs(case, (16, 1))), case, (16, 1))
+    inputs = delta_inputs(case, (16, 1))
+    results = run(backend, inputs)
+    assert_within_bounds(results, expect_delta(case, (16, 1)))
+    assert_repeatable(lambda: run(backend, inputs), results)
 
 
 @on_variants([CAUSAL])
@@ -62,33 +85,33 @@ def test_nan_stays_in_its_sequence(backend, variant):
 def test_query_rows_outside_delta_offsets_are_padding(backend, variant):
     case = Case(variant, (40, 9))
     inputs = delta_inputs(case, (7, 2))
-    inputs["delta_q"] = torch.nn.functional.pad(inputs["delta_q"], (0, 0, 0, 0, 3, 2), value=torch.nan)
-    out = run_delta(backend, inputs, delta_offsets=inputs["delta_offsets"] + 3)
-    assert_is_last_rows(out[3:-2], case, (7, 2))
-    assert not out[:3].any()
-    assert not out[-2:].any()
+    for name in ("delta_q", "dout"):
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, 0, 0, 0, 3, 2), value=torch.nan)
+    results = run(backend, inputs, delta_offsets=inputs["delta_offsets"] + 3)
+    for name in ("out", "dq"):
+        assert not results[name][:3].any() and not results[name][-2:].any()
+        results[name] = results[name][3:-2]
+    assert_within_bounds(results, expect_delta(case, (7, 2)))
 
 
-@needs_gpu
 @pytest.mark.sanitizer
 @on_variants([CAUSAL])
 @pytest.mark.parametrize("offsets", [[0, 2, 9], [0, 7, 3], [0, 9, 10]], ids=["too_many", "decreasing", "past_the_end"])
-def test_malformed_delta_offsets_give_nan(backend, variant, offsets, monkeypatch):
-    monkeypatch.delenv("HSTU_OPS_VALIDATE", raising=False)
+def test_malformed_delta_offsets_give_nan(backend, variant, offsets):
     inputs = delta_inputs(Case(variant, (40, 3)), (7, 2))
-    inputs["delta_offsets"] = torch.tensor(offsets, dtype=variant.index_dtype, device=DEVICE)
-    with poisoned_allocations(fill=1.0):
-        assert delta_hstu_mha(**as_keywords(inputs | backend.keywords)).isnan().all()
+    assert_malformed(backend, inputs | {"delta_offsets": inputs["delta_offsets"].new_tensor(offsets)}, "delta_offsets")
 
 
 @needs_gpu
 @on_variants([CAUSAL], KERNELS)
 def test_replay_with_other_lengths(backend, variant):
     captured = delta_inputs(Case(variant, (150, 150), targets=(8, 8)), (8, 8))
-    graph, out = capture(lambda: run_delta(backend, captured))
+    graph, results = capture(lambda: run(backend, captured))
+    with without_sync():
+        run(backend, captured)
     case = Case(variant, (3, 260), targets=(1, 5), padding=(0, 37), seed=1)
     inputs = delta_inputs(case, (2, 14))
-    for name in ("delta_q", "k", "v", "seq_offsets", "delta_offsets", "num_targets"):
+    for name in ("delta_q", "k", "v", "dout", "seq_offsets", "delta_offsets", "num_targets"):
         captured[name].copy_(inputs[name])
     graph.replay()
-    assert_is_last_rows(out, case, (2, 14))
+    assert_within_bounds(results, expect_delta(case, (2, 14)))

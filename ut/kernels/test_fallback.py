@@ -65,6 +65,17 @@ def test_a_window_makes_the_work_linear(causal):
     assert long < 4.5 * short
 
 
+def test_ranges_cost_only_the_tiles_that_they_leave():
+    """Each row sees the tile of its own position and the one opposite, in either order."""
+    row = torch.arange(4096, device=DEVICE)
+    starts = torch.stack([row, 4095 - row], 1)
+    starts = torch.where(row[:, None] % 2 == 0, starts, starts.flip(1))
+    ranges = torch.stack([starts, starts + 1], 2)
+    assert pairs_computed(make_call([4096], causal=False, key_ranges=ranges)) == 4096 * 2 * 128
+    assert pairs_computed(make_call([4096], key_ranges=ranges)) == 4096 * 128 * 3 // 2
+    assert pairs_computed(make_call([4096], causal=False, keys_before=0, keys_after=1)) == (4096 + 3968) * 128
+
+
 def test_targets_cost_only_the_history_and_their_diagonal():
     assert pairs_computed(make_call([4096], targets=[3968])) == 3968 * (128 + 128) + 128 * 128
 
@@ -88,6 +99,16 @@ def test_the_dropout_draw_is_the_documented_hash():
 
     expected = [[[is_kept(start + i, h, j) for j in range(length)] for h in range(heads)] for i in range(length)]
     assert kept.tolist() == expected
+
+
+@pytest.mark.parametrize("is_cross", [False, True])
+def test_dropout_draws_by_the_row_of_q_and_the_position_of_the_key(is_cross):
+    words, offsets = torch.tensor([5, 6], dtype=torch.int32, device=DEVICE), torch.tensor([1, 2, 6], device=DEVICE)
+    call = make_call([3, 9], dropout_pr=0.4, dropout_seed=words, causal=False, delta_offsets=offsets, is_cross=is_cross)
+    ones, one_hot = torch.ones_like(call.q), torch.eye(12, device=DEVICE)[:, None]
+    kept = torch.ops.hstu_ops.mha(*call._replace(q=ones[:6], k=ones, v=one_hot, backend="pytorch"))[2:, 0, 3:] != 0
+    draws = [[mix(mix(mix(5 ^ row)) ^ mix(6 + key)) >> 8 for key in range(9)] for row in range(2, 6)]
+    assert kept.tolist() == (torch.tensor(draws) >= round(0.4 * 2**24)).tolist()
 
 
 def test_gradients_with_dropout_and_biases_match_finite_differences():

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from hstu_ops import RelativeBias
-from hstu_ops._reference import reference_hstu_mha, reference_mask
+from hstu_ops import RelativeBias, reference_cross_hstu_mha, reference_hstu_mha
+from hstu_ops._reference import reference_mask
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,37 @@ from hstu_ops._reference import reference_hstu_mha, reference_mask
 def test_mask(arguments, picture):
     rows = reference_mask(5, **arguments).tolist()
     assert " ".join("".join("x" if visible else "." for visible in row) for row in rows) == picture
+
+
+@pytest.mark.parametrize(("causal", "picture"), [(False, "xx.x .xxx .... x..."), (True, "x... .x.. .... x...")])
+def test_key_ranges_narrow_the_mask(causal, picture):
+    ranges = torch.tensor([[[3, 9], [-5, 2]], [[1, 3], [2, 4]], [[2, 2], [3, 1]], [[0, 1], [0, 1]]])
+    ones, offsets = torch.ones(4, 1, 1), torch.tensor([0, 4])
+    weights = reference_hstu_mha(1, 1.0, ones, ones, torch.eye(4)[:, None], offsets, causal, key_ranges=ranges)[:, 0]
+    assert " ".join("".join("x" if weight else "." for weight in row) for row in weights) == picture
+    assert len(weights.unique()) == 2  # a key in two ranges counts once
+
+
+def test_cross_attention_counts_from_each_sequences_first_query_and_key():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(8, 2, 3), (9, 1, 3), (9, 1, 5), (8,), (2, 9), (3, 1, 4, 5)]
+    q, k, v, scale, time, dense = (torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes)
+    q_offsets, k_offsets = [1, 5, 6, 7], [2, 4, 4, 9]
+    query_times, key_times = torch.arange(8) * 3, torch.arange(9) ** 2
+    ranges = torch.tensor([[[row % 2, 4]] for row in range(8)])
+
+    expected = torch.zeros(8, 2, 5, dtype=torch.float64)
+    for sequence in range(3):
+        for i, row in enumerate(range(*q_offsets[sequence : sequence + 2])):
+            for j, key in list(enumerate(range(*k_offsets[sequence : sequence + 2])))[row % 2 : 4]:
+                bucket = min(math.floor(math.log(max(abs(3 * row - key**2), 1)) / 0.301), 8)
+                score = 0.3 * q[row] @ k[key, 0] + dense[sequence, 0, i, j] + time[:, bucket]
+                expected[row] += scale[row] * (score * score.sigmoid())[:, None] * v[key]
+
+    bias = RelativeBias(time=time, key_times=key_times, query_times=query_times)
+    keywords = {"key_ranges": ranges, "attn_scale": scale, "relative_bias": bias, "attn_bias": dense}
+    out = reference_cross_hstu_mha(99, 0.3, q, k, v, torch.tensor(q_offsets), torch.tensor(k_offsets), **keywords)
+    torch.testing.assert_close(out, expected, rtol=1e-12, atol=0)
 
 
 def test_output_is_the_scaled_sum_of_biased_weights():

@@ -4,16 +4,16 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from hstu_ops import PageTable, delta_hstu_mha
-from ut.support.harness import as_keywords, poisoned_allocations
+from hstu_ops import PageTable
+from ut.support.harness import run, run_forward
 from ut.support.inputs import make_inputs
-from ut.support.tolerance import assert_within_bounds, expect_out
+from ut.support.tolerance import assert_within_bounds, expect, expect_out
 
-PER_QUERY = ("q", "attn_scale", "query_times")
+PER_QUERY = ("q", "attn_scale", "query_times", "key_ranges", "dout")
 
 
 def last_rows(case, counts):
-    ends = list(accumulate(case.lengths, initial=case.padding[0]))[1:]
+    ends = case.key_offsets[1:]
     return [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
 
 
@@ -24,9 +24,25 @@ def delta_inputs(case, counts):
     return inputs | {"delta_offsets": inputs["seq_offsets"].new_tensor(list(accumulate(counts, initial=0)))}
 
 
-def run_delta(backend, inputs, **keywords):
-    with poisoned_allocations():
-        return delta_hstu_mha(**as_keywords(inputs | backend.keywords | keywords))
+run_delta = run_forward
+
+
+def expect_delta(case, counts, **changes):
+    """What `run` must return: the results of the full call, in which the other rows see nothing."""
+    inputs, rows = make_inputs(case) | changes, last_rows(case, counts)
+    every_key = inputs["seq_offsets"].new_tensor([0, max(case.lengths)]).expand(len(inputs["q"]), 1, 2)
+    for name, given in ("key_ranges", inputs.get("key_ranges", every_key)), ("dout", inputs["dout"]):
+        inputs[name] = given.new_zeros(given.shape)
+        inputs[name][rows] = given[rows]
+    expected = expect(inputs)
+    per_query = ["out", "dq", *["dattn_scale"] * (case.variant.scale == "rows")]
+    return expected | {name: expected[name].rows(rows) for name in per_query}
+
+
+def check_delta(backend, case, counts, **keywords):
+    """Runs the last rows forward and backward, and compares every result with the reference."""
+    results = run(backend, delta_inputs(case, counts), **keywords)
+    assert_within_bounds(results, expect_delta(case, counts), f"the last {counts} rows of {case}")
 
 
 def assert_is_last_rows(out, case, counts):
@@ -55,6 +71,7 @@ def paged(inputs, page_size, pages=None):
     last_page_lens = [(length - 1) % page_size + 1 if length else 0 for length in lengths]
     table = PageTable(*map(inputs["seq_offsets"].new_tensor, (page_ids.tolist(), page_offsets, last_page_lens)))
     result = inputs | {"k": caches[0], "v": caches[1], "page_table": table, "seq_offsets": table.seq_offsets(page_size)}
+    result.pop("dout", None)  # there is no backward
     if "key_times" in inputs:
         result["key_times"] = inputs["key_times"][offsets[0] : offsets[-1]]
     return result

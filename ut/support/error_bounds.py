@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import torch
 
-from hstu_ops._reference import reference_mask, reference_relative_bias
+from hstu_ops._reference import reference_mask, reference_range_mask, reference_relative_bias
 from ut.support.harness import as_keywords
 
 ACCUMULATION_ROUNDINGS = 64  # of a dot product, an exponential and a division, relative to the sum of absolute terms
@@ -30,6 +30,11 @@ def smallest_subnormal(dtype):
     return torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
 
 
+def offsets_of(inputs):
+    """Those of the queries and of the keys."""
+    return (inputs["q_offsets"], inputs["k_offsets"]) if "q_offsets" in inputs else (inputs["seq_offsets"],) * 2
+
+
 def error_bounds(inputs, dtype, approximate_sigmoid):
     """A bound on each result before its own last rounding. `inputs` are in fp64; the kernel was given `dtype`.
 
@@ -43,12 +48,13 @@ def error_bounds(inputs, dtype, approximate_sigmoid):
     inputs["row_scales"] = scale.expand(rows).abs()
 
     # For each result: the sum of its terms' limits, and the sum of their squares.
-    shapes = {"out": inputs["v"].shape, "dattn_scale": (rows,)}
+    shapes = {"out": (rows, *inputs["v"].shape[1:]), "dattn_scale": (rows,)}
     shapes |= {f"d{name}": inputs[name].shape for name in ("q", "k", "v", *_bias_names(inputs))}
     sums = {name: inputs["q"].new_zeros(2, *shape) for name, shape in shapes.items()}
-    for sequence, (start, end) in enumerate(pairwise(inputs["seq_offsets"].tolist())):
-        if end > start:
-            _add_sequence(sums, inputs, sequence, slice(start, end), dtype, approximate_sigmoid)
+    spans = [[slice(*ends) for ends in pairwise(offsets.tolist())] for offsets in offsets_of(inputs)]
+    for sequence, (queries, keys) in enumerate(zip(*spans, strict=True)):
+        if queries.stop > queries.start and keys.stop > keys.start:
+            _add_sequence(sums, inputs, sequence, queries, keys, dtype, approximate_sigmoid)
 
     for name in ("dk", "dv"):
         sums[name] = sums[name].unflatten(2, (heads // group, group)).sum(3)
@@ -62,10 +68,10 @@ def _bias_names(inputs):
     return [name for name in ("position", "time", "attn_bias") if name in inputs]
 
 
-def _add_sequence(sums, inputs, sequence, rows, dtype, approximate_sigmoid):
-    q, k, v = (inputs[name][rows].transpose(0, 1) for name in ("q", "k", "v"))
+def _add_sequence(sums, inputs, sequence, rows, keys, dtype, approximate_sigmoid):
+    q, k, v = (each.transpose(0, 1) for each in (inputs["q"][rows], inputs["k"][keys], inputs["v"][keys]))
     alpha, scale = inputs["alpha"], inputs["row_scales"][rows, None]
-    visible, biases = _visibility_and_biases(inputs, sequence, rows, dtype)
+    visible, biases = _visibility_and_biases(inputs, sequence, rows, keys, dtype)
 
     accumulation = ACCUMULATION_ROUNDINGS * unit_roundoff(torch.promote_types(dtype, torch.float32))
     rounding = unit_roundoff(dtype) + accumulation
@@ -96,9 +102,9 @@ def _add_sequence(sums, inputs, sequence, rows, dtype, approximate_sigmoid):
 
     for index, power in enumerate((1, 2)):
         weights, dscores = scaled_weight_error**power, dscore_error**power
-        sums["dv"][index, rows] = (weights.mT @ dout.abs() ** power).transpose(0, 1)
+        sums["dv"][index, keys] = (weights.mT @ dout.abs() ** power).transpose(0, 1)
         sums["dq"][index, rows] = (dscores @ (alpha * k).abs() ** power).transpose(0, 1)
-        sums["dk"][index, rows] = (dscores.mT @ (alpha * q).abs() ** power).transpose(0, 1)
+        sums["dk"][index, keys] = (dscores.mT @ (alpha * q).abs() ** power).transpose(0, 1)
         if "attn_scale" in inputs:  # dout times the output under the default scale, which is rounded and may underflow
             factors = dweight**power + dout.abs() ** power @ (v.abs() ** power).mT
             underflows = (dout.abs() * smallest_subnormal(dtype) / 2 * inputs["max_seq_len"]) ** power
@@ -109,25 +115,30 @@ def _add_sequence(sums, inputs, sequence, rows, dtype, approximate_sigmoid):
             sums[f"d{name}"][index] += picked
 
 
-def _visibility_and_biases(inputs, sequence, rows, dtype):
-    length = rows.stop - rows.start
+def _visibility_and_biases(inputs, sequence, rows, keys, dtype):
+    queries, length = rows.stop - rows.start, keys.stop - keys.start
 
     def own(argument):
         value = inputs.get(argument)
         return int(value[sequence]) if isinstance(value, torch.Tensor) else value or 0
 
     def block(dense):
-        return dense[sequence % len(dense), :, :length, :length]
+        return dense[sequence % len(dense), :, :queries, :length]
 
-    visible = reference_mask(
-        length,
-        num_targets=own("num_targets"),
-        contextual_seq_len=own("contextual_seq_len"),
-        device=inputs["q"].device,
-        **{name: inputs[name] for name in MASK_ARGUMENTS},
-    )
+    if "q_offsets" in inputs:
+        visible = inputs["q"].new_ones(queries, length, dtype=torch.bool)
+    else:
+        visible = reference_mask(
+            length,
+            num_targets=own("num_targets"),
+            contextual_seq_len=own("contextual_seq_len"),
+            device=inputs["q"].device,
+            **{name: inputs[name] for name in MASK_ARGUMENTS},
+        )
+    if "key_ranges" in inputs:
+        visible = visible & reference_range_mask(inputs["key_ranges"][rows], length)
     relative_bias = as_keywords(inputs).get("relative_bias")
-    biases = [] if relative_bias is None else reference_relative_bias(relative_bias, rows, rows)
+    biases = [] if relative_bias is None else reference_relative_bias(relative_bias, rows, keys)
     if "attn_bias" in inputs:
         biases.append(block(inputs["attn_bias"]))
         visible = visible & (biases[-1] > torch.finfo(dtype).min)

@@ -7,8 +7,9 @@ import torch
 import torch._dynamo  # custom ops import it on their first call, when it would take note of the patched allocators
 
 import hstu_ops
+from ut.support.backends import ON_GPU
 
-DIFFERENTIABLE = ("q", "k", "v", "attn_scale", "position", "time", "attn_bias")
+DIFFERENTIABLE = ("q", "delta_q", "k", "v", "attn_scale", "position", "time", "attn_bias")
 RELATIVE_BIAS_FIELDS = ("position", "time", "key_times", "query_times")
 
 
@@ -38,22 +39,46 @@ def as_keywords(inputs):
     return keywords | ({"relative_bias": hstu_ops.RelativeBias(**fields)} if fields else {})
 
 
+def attention_of(inputs):
+    if "q_offsets" in inputs:
+        return hstu_ops.cross_hstu_mha
+    return hstu_ops.delta_hstu_mha if "delta_q" in inputs else hstu_ops.hstu_mha
+
+
 def differentiate(attention, inputs):
     """`out` and every gradient: `dq`, `dk`, `dv`, `dattn_scale` and so on."""
     leaves = {name: inputs[name].detach().requires_grad_() for name in DIFFERENTIABLE if name in inputs}
     out = attention(**as_keywords(inputs | leaves))
     gradients = torch.autograd.grad(out, list(leaves.values()), inputs["dout"])
-    return {"out": out.detach()} | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    names = [f"d{name.removeprefix('delta_')}" for name in leaves]
+    return {"out": out.detach()} | dict(zip(names, gradients, strict=True))
 
 
 def run(backend, inputs, **keywords):
     with poisoned_allocations():
-        return differentiate(hstu_ops.hstu_mha, inputs | backend.keywords | keywords)
+        return differentiate(attention_of(inputs), inputs | backend.keywords | keywords)
 
 
 def run_forward(backend, inputs, **keywords):
     with poisoned_allocations():
-        return hstu_ops.hstu_mha(**as_keywords(inputs | backend.keywords | keywords))
+        return attention_of(inputs)(**as_keywords(inputs | backend.keywords | keywords))
+
+
+def assert_repeatable(function, results):
+    """`function()` returns these results again, bit for bit. Only a GPU can order its programs in other ways."""
+    for _ in range(10 if ON_GPU else 1):
+        again = function()
+        changed = [name for name in results if not torch.equal(again[name], results[name])]
+        assert not changed, f"{changed} changed from one run to the next"
+
+
+@contextmanager
+def without_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def capture(function):

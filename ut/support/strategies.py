@@ -1,5 +1,6 @@
 """Random cases, for hypothesis and for plain seeded runs."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -34,7 +35,7 @@ def draw_case(variant, rng, longest=LONGEST, most_sequences=MOST_SEQUENCES):
     return Case(
         variant,
         lengths,
-        **_draw_mask(variant, lengths, rng),
+        **_draw_mask(variant, lengths, rng, longest),
         # With other dims, the number of heads would change the alignment of the strides.
         kv_heads=rng.choice((1, 2, 3) if ON_GPU else (1, 1, 2))
         if variant.qk_dim % 16 == variant.v_dim % 16 == 0
@@ -46,7 +47,9 @@ def draw_case(variant, rng, longest=LONGEST, most_sequences=MOST_SEQUENCES):
     )
 
 
-def _draw_mask(variant, lengths, rng):
+def _draw_mask(variant, lengths, rng, longest):
+    if variant.is_cross:
+        return {"queries": tuple(draw_size(rng, longest) for _ in lengths)}
     reach = max(*lengths, 4)
 
     def sometimes(largest):
@@ -102,6 +105,11 @@ def draw_variant(dtypes, with_score_terms, rng):
         context_per_sequence=rng.choice((False, True)),
         score_terms=score_terms() if with_score_terms else (),
     )
+
+
+def as_cross(variant):
+    terms = tuple(term for term in variant.score_terms if term != "position")
+    return replace(variant, masks="cross", context_per_sequence=False, score_terms=terms)
 
 
 def any_variant(dtypes, with_score_terms=False):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from hstu_ops._reference import reference_hstu_mha
-from ut.support.error_bounds import error_bounds, smallest_subnormal, unit_roundoff
+from hstu_ops._reference import reference_cross_hstu_mha, reference_hstu_mha
+from ut.support.error_bounds import error_bounds, offsets_of, smallest_subnormal, unit_roundoff
 from ut.support.harness import as_keywords, differentiate, run
 from ut.support.inputs import make_inputs
 
@@ -22,19 +22,24 @@ class Expected(NamedTuple):
         return Expected(self.exact[index], self.bound[index], self.dtype)
 
 
+def _reference_of(inputs):
+    return reference_cross_hstu_mha if "q_offsets" in inputs else reference_hstu_mha
+
+
 def expect(inputs):
     """What `run` must return, for each of its results."""
     q = inputs["q"]
-    device = q.device if max(inputs["seq_offsets"].diff().tolist()) > LONGEST_FOR_THE_CPU else "cpu"
+    queries, keys = (offsets.long().diff() for offsets in offsets_of(inputs))
+    device = q.device if max((queries * keys).tolist()) > LONGEST_FOR_THE_CPU**2 else "cpu"
     precise = {
         name: value.to(device, torch.float64 if value.is_floating_point() else value.dtype)
         for name, value in inputs.items()
         if isinstance(value, torch.Tensor)
     }
     if "dout" in inputs:
-        results = differentiate(reference_hstu_mha, inputs | precise)
+        results = differentiate(_reference_of(inputs), inputs | precise)
     else:
-        results = {"out": reference_hstu_mha(**as_keywords(inputs | precise))}
+        results = {"out": _reference_of(inputs)(**as_keywords(inputs | precise))}
     bounds = error_bounds(inputs | precise, q.dtype, approximate_sigmoid=q.is_cuda and q.itemsize == 2)
     dtypes = {name: inputs["q" if name == "out" else name.removeprefix("d")].dtype for name in results}
     return {name: Expected(exact, bounds[name], dtypes[name]) for name, exact in results.items()}
@@ -75,7 +80,7 @@ def assert_accurate(results, inputs):
     """Adds tighter limits to the bounds. They are statistics, so the inputs need thousands of ordinary values."""
     expected = expect(inputs)
     assert_within_bounds(results, expected)
-    plain_results = differentiate(reference_hstu_mha, inputs)
+    plain_results = differentiate(_reference_of(inputs), inputs)
     dtype = inputs["q"].dtype
     for name in ("out", "dq", "dk", "dv"):
         exact = expected[name].exact

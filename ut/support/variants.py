@@ -10,7 +10,7 @@ from torch import bfloat16, float16, float32, int32
 
 from ut.support.backends import ON_GPU
 
-MASKS = ("causal", "window", "groups")  # each allows what the one before it does
+MASKS = ("causal", "window", "groups")  # each allows what the one before it does. "cross" has none.
 SCALES = (None, "scalar", "rows")
 LAYOUTS = ("packed", "fused", "heads_first", "misaligned", "dims_first")
 SCORE_TERMS = ("position", "time", "attn_bias", "attn_mask")
@@ -29,15 +29,21 @@ class Variant:
     context_per_sequence: bool = False
     score_terms: tuple[str, ...] = ()
     gpu_only: bool = False  # too slow for the interpreter
+    ranges: int = 0  # for each row of `key_ranges`
 
     def __str__(self):
         dtype = str(self.dtype).removeprefix("torch.")
         parts = [dtype, f"{self.qk_dim}x{self.v_dim}", self.masks, self.scale, self.layout, *self.score_terms]
+        parts += [f"{self.ranges}ranges"] * bool(self.ranges)
         return "-".join(part for part in parts if part not in (None, "packed"))
 
     @property
     def obstacle(self):
         return "needs a GPU" if self.gpu_only and not ON_GPU else None
+
+    @property
+    def is_cross(self):
+        return self.masks == "cross"
 
     @property
     def is_aligned(self):
@@ -83,3 +89,20 @@ EVERY_TERM = replace(PAPER_DIMS, score_terms=SCORE_TERMS)
 EVERY_TERM_IN_HALF = replace(EVERY_TERM, dtype=torch.float16, qk_dim=128, v_dim=72, queries_per_key=2)
 WITH_EVERY_TERM = [EVERY_TERM, replace(EVERY_TERM_IN_HALF, gpu_only=True)]  # the Hopper kernels take no fp32
 BUCKET_WIDTH = 0.301
+
+ONE_RANGE = replace(WINDOW, ranges=1)
+THREE_RANGES = replace(HALF_GROUPS, ranges=3)
+EIGHT_RANGES = Variant(bfloat16, 32, 32, index_dtype=int32, score_terms=("position", "time"), ranges=8)
+WITH_RANGES = [ONE_RANGE, THREE_RANGES, EIGHT_RANGES]
+
+CROSS = Variant(bfloat16, 128, 128, "cross", index_dtype=int32)
+CROSS_WITH_EVERY_TERM = Variant(
+    bfloat16, 64, 32, "cross", "rows", queries_per_key=2, score_terms=SCORE_TERMS[1:], ranges=2
+)
+CROSSED = [CROSS, CROSS_WITH_EVERY_TERM]
+
+# Those that the tests compile for paged keys and FBGEMM's fields, and for delta queries.
+PAGED = [CAUSAL, HALF_GROUPS, THREE_RANGES]
+PAGE_SIZES = {"causal": 64, "groups": 16}  # by their masks
+DELTA_WITH_BACKWARD = [*PAGED, *WITH_EVERY_TERM]
+DELTA_FORWARD_ONLY = [ROW_SCALED, WIDEST]
