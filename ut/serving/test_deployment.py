@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hstu_ops import HSTUConfig, PageTable, build_schedule, delta_hstu_mha, hstu_mha, record_backends
+from hstu_ops._kernels import registry
 from ut.support.backends import DEVICE, KERNELS, ON_GPU, PYTORCH, needs_gpu, on_variants
 from ut.support.delta import delta_inputs, paged
 from ut.support.harness import as_keywords, capture
@@ -207,7 +208,8 @@ def test_a_fresh_thread_whose_first_device_work_is_the_attention(backend, varian
 
 
 def test_threads_and_streams_share_a_stack_and_a_cache(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # or the interpreter would build the schedules
+    if not ON_GPU:  # or the interpreter would build the schedules
+        monkeypatch.setattr(registry, "device_refusal", lambda device: "Triton's interpreter is not thread-safe")
     server = make_server()
 
     def visit(user):
