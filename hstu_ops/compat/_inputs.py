@@ -1,18 +1,16 @@
-"""The tensors of an FBGEMM call, and errors that use FBGEMM's names for them."""
+"""The tensors of an FBGEMM call, and the checks of their shapes. The op checks their values."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hstu_ops import _checks
-from hstu_ops._index_values import validates_everywhere
-from hstu_ops.compat._rows import Rows
+from hstu_ops._call import INDICES, MOST_RANGES
 
 
 class Inputs(NamedTuple):
-    """torch 2.8 cannot compile a named tuple's slices or `_replace`, so unpack it whole, and use `changed`."""
+    """torch 2.8 cannot compile a named tuple's slices or `_replace`, so unpack it whole."""
 
     q: Tensor
     k: Tensor
@@ -24,10 +22,7 @@ class Inputs(NamedTuple):
     num_contexts: Tensor | None
     num_targets: Tensor | None
     rab: Tensor | None
-
-    def changed(self, **changes: Any) -> "Inputs":
-        fields: dict[str, Any] = dict(zip(Inputs._fields, self, strict=True))
-        return Inputs(**{**fields, **changes})
+    func: Tensor | None
 
 
 class Cache(NamedTuple):
@@ -37,21 +32,13 @@ class Cache(NamedTuple):
     last_page_lens: Tensor
 
 
-def _rows(offsets: Tensor, used: Tensor | None, x: Tensor) -> Rows:
-    return Rows(offsets[:-1], offsets.diff() if used is None else used, x.shape[0])
-
-
-def query_rows(inputs: Inputs) -> Rows:
-    return _rows(inputs.cu_seqlens_q, inputs.seqused_q, inputs.q)
-
-
-def key_rows(inputs: Inputs) -> Rows:
-    return _rows(inputs.cu_seqlens_k, inputs.seqused_k, inputs.k)
+def _check_dtype(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in INDICES:
+        raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {tensor.dtype}")
 
 
 def _check_index(name: str, tensor: Tensor, length: int | None, device: torch.device) -> None:
-    if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, got {tensor.dtype}")
+    _check_dtype(name, tensor)
     if tensor.ndim != 1 or (length is not None and tensor.shape[0] != length):
         needed = "one dimension" if length is None else f"shape [{length}] to match cu_seqlens_q"
         raise ValueError(f"{name} must have {needed}, got {list(tensor.shape)}")
@@ -71,11 +58,11 @@ def _check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be on q's device, {device}, got {tensor.device}")
 
 
-def checked_inputs(inputs: Inputs) -> Inputs:
-    q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, num_contexts, num_targets, rab = inputs
+def check_inputs(inputs: Inputs) -> None:
+    q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, num_contexts, num_targets, rab, func = inputs
     counts = {"seqused_q": seqused_q, "seqused_k": seqused_k, "num_contexts": num_contexts, "num_targets": num_targets}
     _checks.check_are_tensors({"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k})
-    _checks.check_are_tensors({**counts, "rab": rab}, optional=True)
+    _checks.check_are_tensors({**counts, "rab": rab, "func": func}, optional=True)
     device = q.device
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim != 3:
@@ -90,11 +77,12 @@ def checked_inputs(inputs: Inputs) -> Inputs:
         raise ValueError("cu_seqlens_q must have shape [batch + 1], so at least one entry, got [0]")
     _check_index("cu_seqlens_k", cu_seqlens_k, batch + 1, device)
     for name, count in counts.items():
-        if count is not None and (own := _leading(name, count, batch, device)) is not count:
-            inputs = inputs.changed(**{name: own})
+        if count is not None:
+            _check_index(name, count, batch, device)
     if rab is not None:
         _check_rab(rab, batch, q)
-    return inputs
+    if func is not None:
+        _check_func(func, q)
 
 
 def _check_rab(rab: Tensor, batch: int, q: Tensor) -> None:
@@ -104,6 +92,17 @@ def _check_rab(rab: Tensor, batch: int, q: Tensor) -> None:
     if rab.ndim != 4 or shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2] != shape[3]:
         raise ValueError(f"rab must have shape [{batch}, {heads} or 1, max_seqlen_k, max_seqlen_k], got {list(shape)}")
     _check_device("rab", rab, q.device)
+
+
+def _check_func(func: Tensor, q: Tensor) -> None:
+    _check_dtype("func", func)
+    shape, rows, most = func.shape, q.shape[0], 2 * MOST_RANGES - 1
+    if func.ndim != 3 or shape[0] == 0 or shape[1] % 2 == 0 or shape[1] > most or shape[2] < rows:
+        raise ValueError(
+            f"func must have shape [heads, n, at least q's {rows} rows], with n odd and at most {most}, "
+            f"got {list(shape)}"
+        )
+    _check_device("func", func, q.device)
 
 
 def checked_cache(cache: Cache, inputs: Inputs) -> Cache:
@@ -117,6 +116,10 @@ def checked_cache(cache: Cache, inputs: Inputs) -> Cache:
     q, k, v, *_ = inputs
     if inputs.rab is not None:
         raise NotImplementedError("rab cannot be combined with kv_cache: pass contiguous k and v")
+    if inputs.func is not None and inputs.num_targets is not None:
+        raise NotImplementedError(
+            "func cannot be combined with both kv_cache and num_targets: cache the targets too, and pass no num_targets"
+        )
     if k.shape[0] != q.shape[0] or v.shape != k.shape:
         needed = [q.shape[0], *k.shape[1:]]
         raise ValueError(
@@ -136,73 +139,3 @@ def checked_cache(cache: Cache, inputs: Inputs) -> Cache:
     page_offsets = _leading("page_offsets", page_offsets, batch + 1, q.device)
     _check_index("page_ids", page_ids, None, q.device)
     return Cache(kv_cache, page_offsets, page_ids, _leading("last_page_lens", last_page_lens, batch, q.device))
-
-
-# One value per sequence, negative where the sequence breaks the rule, and the rule in words.
-Rule = tuple[Tensor, str]
-
-
-def _offset_rules(name: str, offsets: Tensor, end: int, meaning: str) -> Iterator[Rule]:
-    yield offsets[:-1], f"{name} must not be negative"
-    yield offsets.diff(), f"{name} must not decrease"
-    yield end - offsets[1:], f"{name} must not pass {meaning}"
-
-
-def _cache_rules(cache: Cache, queries: Tensor, keys: Tensor, targets: Tensor | None) -> Iterator[Rule]:
-    yield from _offset_rules("page_offsets", cache.page_offsets, cache.page_ids.shape[0], "the end of page_ids")
-    history = keys
-    if targets is not None:
-        yield queries - targets, "with kv_cache, num_targets must not exceed the number of queries"
-        history = keys - targets
-    page_size, last, pages = cache.kv_cache.shape[2], cache.last_page_lens, cache.page_offsets.diff()
-    cached = torch.where(pages > 0, (pages - 1) * page_size + last.clamp(0, page_size), 0)
-    # A batch padded for a CUDA graph ends in sequences without queries, whose pages nobody keeps up to date.
-    mismatch = (cached != history) & (queries > 0)
-    yield -mismatch.int(), "page_offsets and last_page_lens must describe cu_seqlens_k's rows without the targets"
-
-
-def rules(inputs: Inputs, cache: Cache | None) -> Iterator[Rule]:
-    yield from _offset_rules("cu_seqlens_q", inputs.cu_seqlens_q, inputs.q.shape[0], "q's last row")
-    if cache is None:
-        yield from _offset_rules("cu_seqlens_k", inputs.cu_seqlens_k, inputs.k.shape[0], "k's last row")
-    for name, used, offsets in (
-        ("seqused_q", inputs.seqused_q, inputs.cu_seqlens_q),
-        ("seqused_k", inputs.seqused_k, inputs.cu_seqlens_k),
-    ):
-        if used is not None:
-            yield torch.minimum(used, offsets.diff() - used), f"{name} must be between 0 and the length"
-    queries, keys, targets = query_rows(inputs).counts, key_rows(inputs).counts, inputs.num_targets
-    yield keys - queries, "cu_seqlens_q and seqused_q must not give more queries than there are keys"
-    if targets is not None:
-        yield torch.minimum(targets, keys - targets), "num_targets must be between 0 and the number of keys"
-    if inputs.num_contexts is not None:
-        yield inputs.num_contexts, "num_contexts must not be negative"
-    if inputs.rab is not None:
-        yield inputs.rab.shape[3] - keys, "rab must have a row and a column for every key"
-    if cache is not None:
-        yield from _cache_rules(cache, queries, keys, targets)
-
-
-def may_read_values(offsets: Tensor) -> bool:
-    """Whether the attention will read its index tensors on the host anyway."""
-    if torch.compiler.is_compiling() or type(offsets) is not Tensor:
-        return False
-    if offsets.is_cuda:
-        return validates_everywhere() and not torch.cuda.is_current_stream_capturing()
-    return offsets.is_cpu
-
-
-def check_values(inputs: Inputs, cache: Cache | None) -> None:
-    for slack, rule in rules(inputs, cache):
-        if (slack < 0).any():
-            raise ValueError(f"{rule}, which fails for sequence {int((slack < 0).nonzero()[0])}")
-
-
-def is_well_formed(inputs: Inputs, cache: Cache | None) -> Tensor:
-    """The verdict of `check_values`, as a 0-d tensor and without a sync."""
-    return torch.cat([slack for slack, _ in rules(inputs, cache)]).amin() >= 0
-
-
-def spoil_unless(well_formed: Tensor, offsets: Tensor) -> Tensor:
-    """Derived offsets can be valid where the caller's were not. Negative ones make the attention return NaN."""
-    return torch.where(well_formed, offsets, -1)

@@ -1,4 +1,4 @@
-"""FBGEMM's functions: they check their arguments, and pick a route for them."""
+"""FBGEMM's functions: their signatures, and the rules for their Python numbers."""
 
 from typing import Any
 
@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from hstu_ops import _checks
-from hstu_ops.compat import _contiguous, _paged
-from hstu_ops.compat._inputs import Cache, Inputs, check_values, checked_cache, checked_inputs, may_read_values
-from hstu_ops.compat._mask import Settings, window_sides
+from hstu_ops.compat._fields import Settings, attend
+from hstu_ops.compat._inputs import Cache, Inputs, check_inputs, checked_cache
 
 
 def hstu_attn_varlen_func(
@@ -63,10 +62,11 @@ def hstu_attn_varlen_func(
         page_offsets: `[batch + 1]`, the offsets of the sequences in `page_ids`.
         page_ids: Each sequence's pages, in order.
         last_page_lens: `[batch]`, the rows in use on each sequence's last page.
-        func: Not supported: must be None.
+        func: `[heads, odd n, at least the query rows]`. A row sees keys `[0, f0)`, `[f1, f2)` and so on, up to the
+            window's right side. Only head 0 is read. It replaces contexts, targets and the window's left side.
         quant_mode: Not supported: must be -1 or None.
 
-    The batch is that of `cu_seqlens_q`. Entries past it in the counts, `page_offsets` and `last_page_lens` are ignored.
+    The batch is that of `cu_seqlens_q`. Entries past it in `page_offsets` and `last_page_lens` are ignored.
 
     Returns:
         `[query rows, heads, dim]`.
@@ -150,24 +150,21 @@ def _varlen_attention(
     func: Tensor | None,
     quant_mode: int | None,
 ) -> Tensor:
-    if func is not None:
-        raise NotImplementedError("func is not supported: for an arbitrary mask, pass attn_mask to hstu_ops.hstu_mha")
     if quant_mode is not None and quant_mode != -1:
         raise NotImplementedError(f"quant_mode must be -1 or None, as fp8 is not supported, got {quant_mode}")
-    inputs = checked_inputs(Inputs(*tensors))
-    cache = None if all(x is None for x in cache_tensors) else checked_cache(Cache(*cache_tensors), inputs)
-    if has_drab and inputs.rab is None:
+    rab = tensors[-1]
+    if has_drab and rab is None:
         raise ValueError("has_drab needs rab, got None")
-    if inputs.rab is not None and not has_drab:
-        inputs = inputs.changed(rab=inputs.rab.detach())
+    if isinstance(rab, Tensor) and not has_drab:
+        rab = rab.detach()
+    arguments: tuple[Any, ...] = (*tensors[:-1], rab, func)
+    inputs = Inputs(*arguments)
+    check_inputs(inputs)
+    cache = None if all(x is None for x in cache_tensors) else checked_cache(Cache(*cache_tensors), inputs)
     max_seqlen_q = _checks.as_integer("max_seqlen_q", max_seqlen_q)
     max_seqlen_k = _checks.as_integer("max_seqlen_k", max_seqlen_k)
     settings = _settings(inputs, max_seqlen_q, max_seqlen_k, scaling_seqlen, target_group_size, window_size, alpha)
-    if may_read_values(inputs.cu_seqlens_q):
-        check_values(inputs, cache)
-    if cache is None or inputs.cu_seqlens_q.shape[0] == 1:
-        return _contiguous.attend(inputs, settings, guard_or_false(max_seqlen_q == max_seqlen_k))
-    return _paged.attend(inputs, cache, settings)
+    return attend(inputs, cache, settings)
 
 
 def _settings(
@@ -191,7 +188,7 @@ def _settings(
             f"scaling_seqlen must be at least 1, or -1 with a max_seqlen_q of at least 1, got {scaling_seqlen}"
         )
 
-    left, right = window_sides(window_size, max_seqlen_k)
+    left, right = _window_sides(window_size, max_seqlen_k)
     for name, counts in (("num_contexts", inputs.num_contexts), ("num_targets", inputs.num_targets)):
         if counts is not None and not (left is None and right == 0):
             raise ValueError(f"{name} needs the causal mask, window_size=(-1, 0), got {window_size}")
@@ -200,3 +197,15 @@ def _settings(
         target_group_size = _checks.as_integer("target_group_size", target_group_size)
         _checks.check_at_least(1, target_group_size=target_group_size)
     return Settings(divisor, _checks.as_real("alpha", alpha), left, right, target_group_size)
+
+
+def _window_sides(window_size: Any, max_seqlen_k: int) -> tuple[int | None, int | None]:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair of ints, (left, right), got {window_size!r}")
+    left, right = (_checks.as_length("each side of window_size", side) for side in window_size)
+    return _limit(left, max_seqlen_k), _limit(right, max_seqlen_k)
+
+
+def _limit(side: int, max_seqlen_k: int) -> int | None:
+    # Where the longest length is known only at run time, the limit stays: one that nothing reaches changes no result.
+    return side if side == 0 or (side > 0 and guard_or_true(side < max_seqlen_k)) else None

@@ -1,15 +1,16 @@
 """`hstu_attn_varlen_func` against a dense fp64 statement of what FBGEMM's kernels compute."""
 
-import functools
 import inspect
 import itertools
 import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from hstu_ops import record_backends
-from hstu_ops.compat import _contiguous, _paged, _varlen, hstu_attn_varlen_func
+from hstu_ops import _functional, record_backends
+from hstu_ops._call import Call
+from hstu_ops.compat import hstu_attn_varlen_func
 from ut.support.backends import DEVICE, ON_GPU, PORTABLE, needs_gpu
 from ut.support.fbgemm_calls import (
     CASES,
@@ -17,7 +18,6 @@ from ut.support.fbgemm_calls import (
     EXACT,
     HEADS,
     PAGED_CASES,
-    RANKING,
     assert_matches,
     indices,
     make_call,
@@ -63,15 +63,31 @@ def test_every_small_window():
     keys, queries = zip(*((n, m) for n in range(6) for m in range(n + 1)), strict=True)
     for window in itertools.product((-2, -1, 0, 1, 2, 4, 5, 9), repeat=2):
         check_exactly({"keys": keys, "queries": queries, "window": window}, False)
+        check_exactly({"keys": range(6), "window": window}, False)
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (0, 0), (2, 0), (-1, -1)])
+@pytest.mark.parametrize("extra", [{}, {"bounds": 3}, {"page_size": 2}], ids=["plain", "func", "paged"])
+def test_queries_may_outnumber_keys(window, extra):
+    keys, queries = zip(*itertools.product(range(5), repeat=2), strict=True)
+    check_exactly({"keys": keys, "queries": queries, "window": window} | extra, "page_size" not in extra)
+
+
+@pytest.mark.parametrize("bounds", [1, 3, 15])
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (1, 0), (2, 2), (0, 3), (1, -1)])
+def test_func_meets_only_the_right_side_of_the_window(bounds, window):
+    for queries in None, (4, 0, 5):
+        check_exactly({"keys": (9, 2, 5), "queries": queries, "window": window, "bounds": bounds}, True)
 
 
 @pytest.mark.parametrize("group", [1, 2, 3])
 @pytest.mark.parametrize("page_size", [None, 1, 2])
 def test_every_small_context_and_target_count(group, page_size):
     shapes = itertools.product(range(6), repeat=4)
-    shapes = [(n, m, c, t) for n, m, c, t in shapes if m <= n and t <= (m if page_size else n)]
+    shapes = [(n, m, c, t) for n, m, c, t in shapes if t <= (min(m, n) if page_size else n)]
     case = dict(zip(("keys", "queries", "contexts", "targets"), zip(*shapes, strict=True), strict=True))
     check_exactly(case | {"group": group, "page_size": page_size}, False)
+    check_exactly(case | {"group": group, "queries": None, "page_size": page_size}, False)
 
 
 def test_a_one_row_history_serves_any_number_of_candidates():
@@ -98,15 +114,27 @@ def test_random_mixes_of_options(seed):
     else:
         case["window"] = (draw.randint(-1, 3), draw.randint(-1, 3))
     case |= {"page_size": draw.randint(1, 5)} if paged else {"rab_heads": draw.choice([None, 1, HEADS])}
+    if not (paged and "targets" in case):
+        case["bounds"] = draw.choice([None, None, 1, 5])
     check_exactly(case, False)
     if not paged:
         check_exactly(case, True)
 
 
 @pytest.mark.skipif(ON_GPU or not PORTABLE, reason="for Triton's interpreter")
-def test_the_portable_kernels_apply_an_unequal_window_beside_rab(monkeypatch):
-    monkeypatch.setattr(_contiguous, "hstu_mha", functools.partial(_contiguous.hstu_mha, kernel="triton"))
-    check({"keys": (20, 3), "window": (5, 1), "rab_heads": 1, "dtype": torch.float32}, True)
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"keys": (20, 3), "window": (5, 1), "rab_heads": 1},
+        {"keys": (20, 3), "queries": (9, 8), "used_q": (7, 6), "used_k": (15, 3), "bounds": 3},
+        {"keys": (20, 3), "queries": (9, 8), "targets": (4, 3), "contexts": (18, 1), "page_size": 4},
+    ],
+    ids=["unequal_window", "func", "candidates"],
+)
+def test_on_the_portable_kernels(case, monkeypatch):
+    attend = _functional.attend
+    monkeypatch.setattr(_functional, "attend", lambda fields: attend(fields | {"kernel": "triton"}))
+    check(case | {"dtype": torch.float32}, "page_size" not in case)
 
 
 def test_the_signature_is_fbgemms():
@@ -126,28 +154,66 @@ def test_rab_gets_no_gradient_without_has_drab():
     assert call["q"].grad.any() and call["rab"].grad is None
 
 
-def spy_on(monkeypatch, module, name):
-    calls, real = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args, **keywords: calls.append(args) or real(*args, **keywords))
-    return calls
+class OpsThatRun(TorchDispatchMode):
+    """Records every op but the views."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.others = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.hstu_ops.mha.default:
+            self.calls.append(Call(*args))
+        elif not op.is_view:
+            self.others.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("shares_offsets", [True, False])
-def test_a_training_call_reads_q_k_and_v_in_place(monkeypatch, shares_offsets):
-    calls = spy_on(monkeypatch, _contiguous, "hstu_mha")
-    call = make_call(**RANKING, **EXACT)
-    if shares_offsets:
-        call["cu_seqlens_q"] = call["cu_seqlens_k"]
+CUTTING_CONTEXTS = ["sub", "sub", "minimum"]
+OTHER_OPS = {
+    "ranking": CUTTING_CONTEXTS,
+    "rab": ["mul", *CUTTING_CONTEXTS],
+    "shared_rab": CUTTING_CONTEXTS,
+    "func": ["constant_pad_nd"],
+    "func_alone": ["constant_pad_nd"],
+}
+
+
+@pytest.mark.parametrize(("name", "case"), [*CASES.items(), *PAGED_CASES.items()], ids=[*CASES, *PAGED_CASES])
+def test_a_call_is_one_op_that_reads_its_inputs_in_place(name, case):
+    call = make_call(**case, **EXACT)
+    with OpsThatRun() as ops:
+        ours(call)
+    assert ops.others == OTHER_OPS.get(name, [])
+    (seen,) = ops.calls
+    given = {name: call[name] for name in "qkv"}
+    if "page_size" in case:
+        given["k"], given["v"] = call["kv_cache"].unbind(1)
+        given |= {"target_k": call["k"], "target_v": call["v"]} if "targets" in case else {}
+    assert all(getattr(seen, name).data_ptr() == x.data_ptr() for name, x in given.items())
+    assert seen.position_bias is seen.attn_mask is None
+    assert (seen.delta_offsets is None) == case.keys().isdisjoint({"queries", "used_q", "used_k"})
+
+
+@pytest.mark.parametrize("window", [(3, 0), (3, 3)])
+def test_an_even_window_needs_no_ranges(window):
+    call = make_call((9, 4), window=window, **EXACT)
+    with OpsThatRun() as ops:
+        ours(call)
+    assert [(each.max_attn_len, each.keys_before, each.keys_after) for each in ops.calls] == [(3, -1, -1)]
+
+
+def test_the_ranges_of_func_have_the_same_strides_for_any_rows():
+    calls = [make_call((rows,), bounds=3, **EXACT) for rows in (5, 9)]
+    with OpsThatRun() as ops:
+        for call in calls:
+            ours(call)
+    assert [each.key_ranges.stride() for each in ops.calls] == [(4, 2, 1)] * 2
+
+
+def test_training_on_shorter_queries_padded_to_the_keys_rows():
+    call = make_call((6, 4), (6, 4), **EXACT) | {"cu_seqlens_q": indices([0, 6, 8])}
     assert_matches(results_of(ours, call, True), call)
-    assert [[x.data_ptr() for x in args[2:5]] for args in calls] == [[call[name].data_ptr() for name in "qkv"]]
-
-
-def test_a_paged_call_reads_the_cache_in_place(monkeypatch):
-    calls = spy_on(monkeypatch, _paged, "delta_hstu_mha")
-    call = make_call(**PAGED_CASES["candidates"], **EXACT)
-    ours(call)
-    expected = [x.data_ptr() for x in (call["q"], *call["kv_cache"].unbind(1))]
-    assert [[x.data_ptr() for x in args[2:5]] for args in calls] == [expected]
 
 
 def test_a_paged_call_has_no_backward():
@@ -171,7 +237,7 @@ def test_no_rows_and_no_sequences(extra):
         assert torch.equal(ours(batch), torch.zeros_like(call["q"]))
 
 
-@pytest.mark.parametrize("name", ["ranking", "unequal_window", "rab", "used", "candidates"])
+@pytest.mark.parametrize("name", ["ranking", "unequal_window", "rab", "used", "func", "candidates"])
 def test_compiles_into_one_graph(name):
     torch.compiler.reset()
     is_dynamic = name == "ranking"  # symbolic sizes take seconds to trace
@@ -190,7 +256,7 @@ def test_fx_traces_it_as_one_node():
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["ranking", "unequal_window", "shorter", "used", "candidates"])
+@pytest.mark.parametrize("name", ["ranking", "unequal_window", "shorter", "used", "func", "candidates"])
 def test_a_cuda_graph_replays_with_other_lengths(name):
     case = (CASES | PAGED_CASES)[name]
     captured = make_call(**case)
@@ -207,7 +273,15 @@ def test_a_cuda_graph_replays_with_other_lengths(name):
 SMALL = {"keys": (6, 4), "queries": (3, 2), "targets": (2, 1)}
 SMALL_PAGED = SMALL | {"page_size": 16}
 BAD_ARGUMENTS = [
-    (SMALL, {"func": torch.zeros(1, 1, 5)}, NotImplementedError, "func"),
+    (SMALL, {"func": torch.zeros(1, 1, 5)}, TypeError, "func must have dtype"),
+    *(
+        (SMALL, {"func": torch.zeros(shape).int()}, ValueError, "func must have shape")
+        for shape in [(3, 5), (0, 3, 5), (1, 2, 5), (1, 17, 5), (1, 3, 4)]
+    ),
+    (SMALL_PAGED | {"bounds": 1}, {}, NotImplementedError, "func cannot be combined"),
+    (SMALL, {"k": torch.zeros(10, HEADS, 3).double()}, ValueError, "k must have shape .* to match q,"),
+    (SMALL, {"q": torch.zeros(5, HEADS, DIM).int()}, TypeError, "^q must have dtype"),
+    (SMALL_PAGED, {"v": torch.zeros(5, HEADS, DIM)}, TypeError, "^v must have dtype"),
     (SMALL, {"quant_mode": 0}, NotImplementedError, "quant_mode"),
     (SMALL, {"has_drab": True}, ValueError, "has_drab needs rab"),
     (SMALL, {"window_size": (2, 0)}, ValueError, "num_targets needs the causal mask"),
@@ -239,37 +313,39 @@ def test_a_bad_argument_is_named(case, change, error, message):
 
 SMALL_RANKING = SMALL | {"contexts": (1, 1), "group": 2}
 CANDIDATES = PAGED_CASES["candidates"]
+AHEAD = {"keys": (6, 4), "queries": (3, 2), "window": (-1, 2)}
+FULL = AHEAD | {"window": (-1, -1)}
 MALFORMED = [
-    (SMALL_RANKING, "cu_seqlens_q", [0, 3, 6], "cu_seqlens_q must not pass"),
-    (SMALL_RANKING, "cu_seqlens_k", [0, 8, 9], "more queries than there are keys.* sequence 1"),
-    (SMALL_RANKING, "seqused_q", [4, 1], "seqused_q must be between.* sequence 0"),
-    (SMALL_RANKING, "seqused_k", [6, 5], "seqused_k must be between.* sequence 1"),
-    (SMALL_RANKING, "num_contexts", [0, -1], "num_contexts"),
-    (SMALL_RANKING | {"queries": (6, 4)}, "cu_seqlens_q", [0, 6, 8], "cu_seqlens_q must equal cu_seqlens_k"),
-    (CANDIDATES, "last_page_lens", [1, 32, 3, 32, 32], "last_page_lens must describe.* sequence 0"),
-    (CANDIDATES, "num_targets", [20, 0, 137, 5, 32], "num_targets must not exceed.* sequence 4"),
-    (CANDIDATES, "page_offsets", [90, 95, 95, 96, 96, 98], "page_offsets must not pass"),
-    (CANDIDATES, "page_ids", [99] * 10, "page_ids must lie in"),
+    (SMALL_RANKING, "cu_seqlens_q", [0, 3, 6], "^cu_seqlens_q must not decrease and must lie in"),
+    (SMALL_RANKING, "cu_seqlens_k", [0, 8, 11], "^cu_seqlens_k must not decrease.* sequence 1"),
+    (FULL, "cu_seqlens_q", [0, 3, 2], "^cu_seqlens_q must not decrease.* 3 to 2"),
+    (FULL, "cu_seqlens_k", [-1, 6, 10], "^cu_seqlens_k must not decrease.* -1 to 6"),
+    (AHEAD, "cu_seqlens_k", [0, 8, 9], "a window that looks ahead, cu_seqlens_q must hold at most.* sequence 1"),
+    (FULL | {"rab_heads": 1}, "cu_seqlens_k", [0, 2, 8], "^with rab .* cu_seqlens_q must hold at most.* sequence 0"),
+    (SMALL_RANKING, "seqused_q", [4, 1], "^seqused_q must be between.* sequence 0"),
+    (SMALL_RANKING, "seqused_k", [6, 5], "^seqused_k must be between.* sequence 1"),
+    (SMALL_RANKING, "num_contexts", [0, -1], "^num_contexts must be at least 0.* sequence 1"),
+    (SMALL_RANKING | {"queries": None}, "num_contexts", [-1, 0], "^num_contexts must be at least 0.* sequence 0"),
+    (SMALL_RANKING | {"queries": None}, "num_targets", [7, 0], "^num_targets must be between"),
+    (CANDIDATES, "last_page_lens", [1, 32, 3, 32, 32], "last_page_lens must hold.* sequence 0"),
+    (CANDIDATES, "num_targets", [20, 0, 137, 5, 32], "^num_targets must be at most.* sequence 4"),
+    (CANDIDATES, "page_offsets", [90, 95, 95, 96, 96, 98], "^page_offsets must not decrease"),
+    (CANDIDATES, "page_ids", [99] * 10, "^page_ids must lie in"),
 ]
-on_malformed_values = pytest.mark.parametrize(
-    ("case", "name", "values", "message"), MALFORMED, ids=[x[3] for x in MALFORMED]
-)
 
 
-@on_malformed_values
+def on_malformed_values(rows):
+    return pytest.mark.parametrize(("case", "name", "values", "message"), rows, ids=[x[3] for x in rows])
+
+
+@on_malformed_values(MALFORMED)
 def test_malformed_values_are_named_on_a_cpu(case, name, values, message):
     with pytest.raises(ValueError, match=message):
         results_of(ours, make_call(**case, **EXACT) | {name: indices(values)}, "page_size" not in case)
 
 
-@on_malformed_values
-def test_malformed_values_do_not_pass_unseen_without_a_sync(case, name, values, message, monkeypatch):
+@needs_gpu
+@on_malformed_values([x for x in MALFORMED if "must hold at most" not in x[3]])  # those would build more kernels
+def test_malformed_values_give_nan_without_a_sync(case, name, values, message):
     call = make_call(**case) | {name: indices(values).to(DEVICE)}
-    if ON_GPU:
-        assert results_of(ours, call, "page_size" not in case)["out"].isnan().any()
-        return
-    for module in (_varlen, _contiguous):
-        monkeypatch.setattr(module, "may_read_values", lambda offsets: False)
-    # What the attention itself refuses on a CPU is NaN on a GPU.
-    with pytest.raises(ValueError, match=r"seq_offsets|page_ids"):
-        results_of(ours, call, "page_size" not in case)
+    assert ours(call).isnan().any()

@@ -18,7 +18,8 @@ from ut.support.fbgemm_calls import (
     results_of,
 )
 
-PER_SEQUENCE = ("seqused_q", "seqused_k", "num_contexts", "num_targets", "page_offsets", "last_page_lens")
+COUNTS = ("seqused_q", "seqused_k", "num_contexts", "num_targets")
+PAGE_BUFFERS = ("page_offsets", "last_page_lens")
 EVERY_COUNT = {
     "keys": (9, 6),
     "queries": (5, 3),
@@ -29,18 +30,24 @@ EVERY_COUNT = {
 }
 
 
-@pytest.mark.parametrize("page_size", [None, 4])
 @pytest.mark.parametrize("spare", [(0,), (-7, 10**6)])
-def test_entries_past_the_batch_are_ignored(page_size, spare):
-    call = make_call(**EVERY_COUNT, page_size=page_size, **EXACT)
-    longer = call | {name: torch.cat([call[name], indices(spare)]) for name in PER_SEQUENCE if name in call}
-    assert_matches(results_of(ours, longer, page_size is None), call)
+def test_entries_of_the_page_buffers_past_the_batch_are_ignored(spare):
+    call = make_call(**EVERY_COUNT, page_size=4, **EXACT)
+    longer = call | {name: torch.cat([call[name], indices(spare)]) for name in PAGE_BUFFERS}
+    assert_matches({"out": ours(longer)}, call)
 
 
-@pytest.mark.parametrize("name", PER_SEQUENCE)
+@pytest.mark.parametrize("name", COUNTS)
+def test_offsets_in_place_of_counts_are_refused(name):
+    call = make_call(**EVERY_COUNT, **EXACT)
+    with pytest.raises(ValueError, match=rf"{name} must have shape \[2\]"):
+        ours(call | {name: offsets(call[name].tolist())})
+
+
+@pytest.mark.parametrize("name", COUNTS + PAGE_BUFFERS)
 def test_too_few_entries_are_refused(name):
     call = make_call(**EVERY_COUNT, page_size=4, **EXACT)
-    with pytest.raises(ValueError, match=f"{name} must have at least"):
+    with pytest.raises(ValueError, match=f"{name} must have"):
         ours(call | {name: call[name][:-1]})
 
 
@@ -49,7 +56,7 @@ def packed(call):
     return hstu_attn_qkvpacked_func(torch.stack([call[name] for name in "qkv"], 1), **others)
 
 
-@pytest.mark.parametrize("name", ["ranking", "rab", "used"])
+@pytest.mark.parametrize("name", ["ranking", "rab", "used", "func"])
 def test_packed_qkv(name):
     call = make_call(**CASES[name], **EXACT)
     assert_matches(results_of(packed, call, True), call)
@@ -107,9 +114,11 @@ def with_longest_from_item(call, form):
         ({"keys": (9, 3), "targets": (2, 1), "contexts": (1, 1)}, "shared"),
         ({"keys": (9, 3), "window": (7, 0)}, "as_scaling"),
         ({"keys": (9, 3), "window": (7, 2)}, "apart"),
+        ({"keys": (9, 3), "queries": (4, 2), "window": (-1, -1)}, "apart"),
+        ({"keys": (9, 3), "bounds": 3}, "shared"),
         ({"keys": (9, 3), "queries": (4, 2), "targets": (2, 1), "page_size": 16}, "apart"),
     ],
-    ids=["ranking", "window", "unequal_window", "paged"],
+    ids=["ranking", "window", "unequal_window", "cross", "func", "paged"],
 )
 @torch._dynamo.config.patch(capture_scalar_outputs=True)  # which fullgraph implies from torch 2.9 on
 def test_one_graph_with_the_longest_length_from_item(case, form):

@@ -19,12 +19,17 @@ DIFFERENTIABLE = ("q", "k", "v", "rab")
 
 def sees(i, j, keys, window, contexts, targets, group):
     history = keys - targets
-    if i < contexts and j < history:
+    if 0 <= i < contexts and j < history:
         return True
     left, right = window
     if 0 <= left < i - j or 0 <= right < j - i:
         return False
     return i < history or j < history or (i - history) // group == (j - history) // group
+
+
+def sees_by_func(i, j, right, bounds):
+    starts, stops = [0, *bounds[1::2]], bounds[::2]
+    return not 0 <= right < j - i and any(start <= j < stop for start, stop in zip(starts, stops, strict=True))
 
 
 def dense_statement(call):
@@ -43,11 +48,16 @@ def dense_statement(call):
             pages = cache[call["page_ids"][call["page_offsets"][b] : call["page_offsets"][b + 1]]]
             own = slice(q_start + m - targets, q_start + m)
             k, v = (torch.cat([pages[:, x].flatten(0, 1)[: n - targets], call["kv"[x]][own]]) for x in (0, 1))
-        rule = (n, call["window_size"], count("num_contexts", b), targets, call["target_group_size"])
-        visible = torch.tensor([sees(i, j, *rule) for i in range(n - m, n) for j in range(n)]).view(m, n)
+        if call["func"] is None:
+            rule = (n, call["window_size"], count("num_contexts", b), targets, call["target_group_size"])
+            visible = [sees(i, j, *rule) for i in range(n - m, n) for j in range(n)]
+        else:
+            rows = enumerate(call["func"][0, :, q_start : q_start + m].T.tolist(), n - m)
+            visible = [sees_by_func(i, j, call["window_size"][1], bounds) for i, bounds in rows for j in range(n)]
+        visible = torch.tensor(visible).view(m, n)
         scores = torch.einsum("ihd,jhd->hij", q[q_start : q_start + m], k)
         if call["rab"] is not None:
-            scores = scores + call["rab"][b, :, n - m : n, :n]
+            scores = scores + call["rab"][b, :, torch.arange(n - m, n).clamp(min=0), :n]
         weights = torch.nn.functional.silu(call["alpha"] * scores) * visible
         out[q_start : q_start + m] = torch.einsum("hij,jhd->ihd", weights, v)
     return out / (call["max_seqlen_q"] if call["scaling_seqlen"] == -1 else call["scaling_seqlen"])
@@ -71,10 +81,11 @@ def jagged(lengths, used, padding):
 
 def make_call(
     keys, queries=None, used_q=None, used_k=None, contexts=None, targets=None, group=1, window=CAUSAL,
-    rab_heads=None, page_size=None, padding=0, scaling=-1, alpha=0.3, dtype=DTYPE, device=DEVICE,
+    rab_heads=None, page_size=None, bounds=None, padding=0, scaling=-1, alpha=0.3, dtype=DTYPE, device=DEVICE,
 ):  # fmt: skip
     torch.manual_seed(0)
-    queries = queries or keys
+    is_self_attention, queries = queries is None, queries or keys
+    longest = max(*keys, *queries)
     call = {
         "q": jagged(queries, used_q, padding),
         "k": jagged(keys, used_k, padding),
@@ -84,15 +95,17 @@ def make_call(
         "seqused_q": indices(used_q),
         "seqused_k": indices(used_k),
         "max_seqlen_q": max(queries),
-        "max_seqlen_k": max(*keys, *queries),
+        "max_seqlen_k": longest,
         "scaling_seqlen": scaling,
         "num_contexts": indices(contexts),
         "num_targets": indices(targets),
         "target_group_size": group,
         "window_size": window,
         "alpha": alpha,
-        "rab": rab_heads and 3 * torch.randn(len(keys), rab_heads, max(keys), max(keys)),
+        "rab": rab_heads and 3 * torch.randn(len(keys), rab_heads, longest, longest),
         "has_drab": rab_heads is not None,
+        # Unsorted, different for each head, and past both ends of the sequences.
+        "func": bounds and torch.randint(-2, max(keys) + 3, (HEADS, bounds, sum(queries) + padding + 9)).int(),
     }
     if page_size:
         targets = targets or [0] * len(keys)
@@ -101,7 +114,8 @@ def make_call(
             call[name] = jagged(queries, used_q, padding)
             for start, m, t in zip(offsets(queries).tolist(), used_q or queries, targets, strict=False):
                 call[name][start : start + m - t] = torch.nan
-    return convert(call, device, dtype)
+    call = convert(call, device, dtype)
+    return call | {"cu_seqlens_q": call["cu_seqlens_k"]} if is_self_attention else call
 
 
 def make_cache(histories, page_size):
@@ -157,6 +171,10 @@ CASES = {
     "rab": RANKING | {"rab_heads": HEADS},
     "shared_rab": RANKING | {"rab_heads": 1, "alpha": 1.0},
     "shorter": RANKING | {"queries": (50, 0, 1, 9), "padding": 3},
+    "surplus": RANKING | {"queries": (290, 3, 1, 9)},
+    "cross": {"keys": LENGTHS, "queries": (20, 3, 140, 0), "window": (-1, -1)},
+    "func": RANKING | {"bounds": 3, "padding": 5},
+    "func_alone": {"keys": LENGTHS, "queries": (20, 3, 140, 0), "window": (-1, -1), "bounds": 3},
     "used": RANKING | {"keys": (160, 4, 1, 40), "used_q": LENGTHS, "used_k": LENGTHS},
     "used_shorter": RANKING | {"keys": (151, 4, 1, 37), "queries": (70, 9, 1, 9), "used_q": (50, 0, 1, 0)},
     "used_keys": RANKING | {"keys": (160, 4, 1, 40), "queries": (50, 0, 1, 9), "used_k": LENGTHS},
@@ -165,5 +183,6 @@ PAGED = {"keys": (150, 0, 140, 5, 64), "queries": (50, 0, 138, 5, 7), "page_size
 PAGED_CASES = {
     "history_only": PAGED,
     "candidates": PAGED | {"targets": (20, 0, 137, 5, 0)},
+    "surplus": PAGED | {"queries": (290, 3, 138, 9, 7), "targets": (20, 0, 137, 5, 0)},
     "groups_and_contexts": PAGED | {"targets": (20, 0, 135, 5, 0), "group": 3, "contexts": (110, 0, 4, 2, 1)},
 }
