@@ -6,31 +6,46 @@ from hypothesis import strategies as st
 
 from ut.fuzz import properties
 from ut.fuzz.cache_machine import cache_follows_its_model, steps
-from ut.fuzz.malformed import PAGE_FIELDS, malformed_indices_give_nan
+from ut.fuzz.malformed import PAGE_FIELDS, USED_FIELDS, malformed_indices_give_nan
 from ut.support.backends import ON_GPU
+from ut.support.fbgemm_fields import Gaps, gaps_are_padding
 from ut.support.strategies import JUST_OVER_A_TILE, draw_case, draw_size
 
 # 2**32 leaves the low half of an int64 in range. The largest is clamped to the end of the index dtype's range.
 EXCESSES = (1, 2, 129, 2**20, 2**31, 2**32, 2**64)
 
 
-def attention_draws(variant, page_size, deterministic):
-    def counts(rng, case):
-        return tuple(draw_size(rng, length) for length in case.lengths)
+# Beside self attention, each of these compiles kernels of its own.
+CALLS = frozenset({"delta", "delta_backward", "paged", "fbgemm"})
+
+
+def attention_draws(variant, page_size, deterministic, calls=CALLS):
+    """Those of the properties that apply to the variant, and that make only these `calls`."""
+    if "time" in variant.score_terms:
+        calls -= {"fbgemm"}
 
     def delta(rng, case):
-        return case, draw_size(rng, min(case.lengths)) if rng.choice((False, False, True)) else counts(rng, case)
+        counts = draw_size(rng, min(case.lengths)) if rng.choice((False, False, True)) else _counts(rng, case)
+        return case, counts, "delta_backward" in calls
 
     draws = {
         properties.equals_fp64: lambda rng, case: (case, deterministic),
         properties.sequences_are_isolated: _isolation,
-        properties.targets_are_independent: _target,
         properties.order_does_not_matter: _order,
         properties.linear_in_v: lambda rng, case: (case, rng.choice((1, -1, 2, -2))),
-        properties.delta_equals_full: delta,
-        properties.paged_equals_full: lambda rng, case: (case, counts(rng, case), page_size),
-        malformed_indices_give_nan: lambda rng, case: (*_malformation(rng, case), page_size),
+        malformed_indices_give_nan: lambda rng, case: (*_malformation(rng, case, calls), page_size),
     }
+    if not variant.is_cross:
+        draws |= {properties.targets_are_independent: _target}
+        if variant.ranges:
+            draws[properties.a_schedule_changes_nothing] = lambda rng, case: (case,)
+        if "delta" in calls:
+            draws[properties.delta_equals_full] = delta
+        if "paged" in calls:
+            draws[properties.paged_equals_full] = lambda rng, case: (case, _counts(rng, case), page_size)
+        if "fbgemm" in calls:
+            draws[gaps_are_padding] = _gaps
+            draws[properties.paged_fields_equal_full] = lambda rng, case: _paged_fields(rng, case, page_size)
     randoms = st.randoms(use_true_random=False)
     return {check: randoms.map(lambda rng, draw=draw: draw(rng, _case(variant, rng))) for check, draw in draws.items()}
 
@@ -45,13 +60,39 @@ def _case(variant, rng):
     size = rng.choice(range(80)) if ON_GPU else 0
     if size == 79:  # more tiles than the GPU has processors, so that each takes several in turn
         return draw_case(variant, rng, longest=200, most_sequences=64)
+    if size >= 72 and variant.is_cross:  # one side so much the longer that programs split it
+        case = draw_case(variant, rng, longest=40, most_sequences=2)
+        long = tuple(draw_size(rng, 1300, smallest=512) for _ in case.lengths)
+        return replace(case, **{rng.choice(("lengths", "queries")): long})
     return draw_case(variant, rng) if size >= 60 else draw_case(variant, rng, longest=JUST_OVER_A_TILE)
+
+
+def _counts(rng, case):
+    return tuple(draw_size(rng, length) for length in case.lengths)
+
+
+def _gaps(rng, case):
+    def rows():
+        return rng.choice((None, tuple(draw_size(rng, JUST_OVER_A_TILE) for _ in case.lengths)))
+
+    def side():  # without other ranges, a window would take other kernels
+        return rng.choice((-1, draw_size(rng, max(case.lengths)))) if case.variant.ranges else -1
+
+    return case, _counts(rng, case), Gaps(rows(), rows(), rows(), side(), side())
+
+
+def _paged_fields(rng, case, page_size):
+    counts, has_last_lens = _counts(rng, case), rng.choice((True, False))
+    if has_target_rows := case.causal and case.targets is not None and rng.choice((True, True, False)):
+        case = replace(case, targets=tuple(map(min, case.targets, counts)))
+    return case, counts, page_size, has_target_rows, has_last_lens or not has_target_rows
 
 
 def _with_rows(rng, case, fewest):
     """One of the sequences, and the case with at least `fewest` rows in it."""
     sequence = rng.randrange(len(case.lengths))
-    return sequence, replace(case, lengths=_raised(case.lengths, sequence, fewest))
+    queries = case.queries and _raised(case.queries, sequence, fewest)
+    return sequence, replace(case, lengths=_raised(case.lengths, sequence, fewest), queries=queries)
 
 
 def _raised(values, index, least):
@@ -61,7 +102,9 @@ def _raised(values, index, least):
 def _with_a_neighbour(rng, case):
     if len(case.lengths) > 1:
         return case
-    doubled = {name: value * 2 for name in ("targets", "context") if isinstance(value := getattr(case, name), tuple)}
+    doubled = {
+        name: value * 2 for name in ("targets", "context", "queries") if isinstance(value := getattr(case, name), tuple)
+    }
     return replace(case, lengths=(*case.lengths, case.lengths[0] + rng.randint(1, 3)), **doubled)
 
 
@@ -83,10 +126,11 @@ def _order(rng, case):
     return case, tuple(order[::-1] if order == sorted(order) else order)
 
 
-def _malformation(rng, case):
+def _malformation(rng, case, calls):
     _, case = _with_rows(rng, case, 1)
-    names = ["seq_offsets", "seq_offsets", "delta_offsets", *PAGE_FIELDS]
+    names = ["seq_offsets", "seq_offsets", *["delta_offsets"] * ("delta_backward" in calls)]
+    names += [*PAGE_FIELDS] * ("paged" in calls) + [*USED_FIELDS, "last_page_lens"] * ("fbgemm" in calls)
     names += ["num_targets"] * (case.targets is not None) + ["contextual_seq_len"] * isinstance(case.context, tuple)
-    name = rng.choice(names)
+    name = rng.choice(("q_offsets", "k_offsets") if case.variant.is_cross else names)
     sign = -1 if name == "contextual_seq_len" else rng.choice((1, -1))  # a context may be any length
     return case, name, rng.randint(0, 99), sign * rng.choice(EXCESSES)

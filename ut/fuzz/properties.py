@@ -1,15 +1,18 @@
 """What must hold for every well-formed call of the attention."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import torch
 
-from ut.support.delta import assert_is_last_rows, delta_inputs, paged, run_delta
+from ut.support.delta import assert_is_last_rows, check_delta, delta_inputs, paged, run_delta
 from ut.support.error_bounds import smallest_subnormal, unit_roundoff
-from ut.support.harness import run, run_forward
+from ut.support.fbgemm_fields import paged_fields, run_op
+from ut.support.harness import run, run_forward, schedule_of
 from ut.support.inputs import make_inputs
 from ut.support.tolerance import Expected, assert_within_bounds, expect, expect_out
+
+_OF_KEYS = ("k", "v", "dk", "dv", "key_times")
 
 
 def equals_fp64(backend, case, deterministic):
@@ -23,23 +26,26 @@ def equals_fp64(backend, case, deterministic):
 
 
 def sequences_are_isolated(backend, case, sequence, poison):
-    inputs, poisoned = make_inputs(case), _rows_by_sequence(case)[sequence]
+    inputs = make_inputs(case)
     expected, clean_out = expect(inputs), run_forward(backend, inputs)
     for name in _row_inputs(case):
+        poisoned = _rows_by_sequence(case, name)[sequence]
         inputs[name][poisoned.start : poisoned.stop] = float(poison)
-    results = run(backend, inputs)
+    results, others = run(backend, inputs), {}
 
-    others = [row for row in range(len(clean_out)) if row not in poisoned]
-    _assert_unchanged(results["out"], clean_out, others)
-    names = _row_results(case)
+    for name in _row_results(case):
+        poisoned = _rows_by_sequence(case, name)[sequence]
+        others[name] = [*range(poisoned.start), *range(poisoned.stop, len(results[name]))]
+    _assert_unchanged(results["out"], clean_out, others["out"])
     assert_within_bounds(
-        {name: results[name].cpu()[others] for name in names}, {name: expected[name].rows(others) for name in names}
+        {name: results[name].cpu()[rows] for name, rows in others.items()},
+        {name: expected[name].rows(rows) for name, rows in others.items()},
     )
 
 
 def targets_are_independent(backend, case, sequence, target):
     """A target's values reach only the rest of its group and, unless the mask is causal, the history."""
-    inputs, rows = make_inputs(case), _rows_by_sequence(case)[sequence]
+    inputs, rows = make_inputs(case), _rows_by_sequence(case, "q")[sequence]
     first_target = len(rows) - case.targets[sequence]
     before = run_forward(backend, inputs)
     for name in ("q", "k", "v"):
@@ -51,18 +57,20 @@ def targets_are_independent(backend, case, sequence, target):
 
 
 def order_does_not_matter(backend, case, order):
-    inputs, order, sequences = make_inputs(case), list(order), _rows_by_sequence(case)
-    expected, rows = expect(inputs), list(range(len(inputs["q"])))
-    rows[sequences[0].start : sequences[-1].stop] = [row for sequence in order for row in sequences[sequence]]
-    moves = dict.fromkeys((*_row_inputs(case), *_row_results(case), "key_times", "query_times"), rows)
+    inputs, order, moves = make_inputs(case), list(order), {}
+    expected = expect(inputs)
+    for name in (*_row_inputs(case), *_row_results(case), "key_times", "query_times", "key_ranges"):
+        sequences = _rows_by_sequence(case, name)
+        moves[name] = rows = list(range(len(inputs["k" if name in _OF_KEYS else "q"])))
+        rows[sequences[0].start : sequences[-1].stop] = [row for sequence in order for row in sequences[sequence]]
     for name in ("num_targets", "contextual_seq_len", "attn_bias", "attn_mask"):
         if torch.is_tensor(inputs.get(name)) and len(inputs[name]) > 1:
             moves[name] = moves[f"d{name}"] = order
 
     for name in moves.keys() & inputs.keys():
         inputs[name].copy_(inputs[name][moves[name]])  # in place, which keeps the strides
-    offsets = accumulate((case.lengths[sequence] for sequence in order), initial=case.padding[0])
-    inputs["seq_offsets"] = inputs["seq_offsets"].new_tensor(list(offsets))
+    for name in inputs.keys() & {"seq_offsets", "q_offsets", "k_offsets"}:
+        inputs[name][1:] = inputs[name][0] + inputs[name].diff()[order].cumsum(0)
     expected |= {name: expected[name].rows(moves[name]) for name in moves.keys() & expected.keys()}
     assert_within_bounds(run(backend, inputs), expected)
 
@@ -87,19 +95,35 @@ def linear_in_v(backend, case, factor):
     assert_within_bounds({"out": whole}, {"out": Expected(combined, bound, dtype)})
 
 
-def delta_equals_full(backend, case, counts):
+def delta_equals_full(backend, case, counts, with_gradients=True):
     """An int is the same count for every sequence, and then the call has no `delta_offsets`."""
     keywords = {"delta_offsets": None} if isinstance(counts, int) else {}
     counts = [counts] * len(case.lengths) if keywords else counts
-    assert_is_last_rows(run_delta(backend, delta_inputs(case, counts), **keywords), case, counts)
+    if with_gradients:
+        check_delta(backend, case, counts, **keywords)
+    else:
+        assert_is_last_rows(run_delta(backend, delta_inputs(case, counts), **keywords), case, counts)
 
 
 def paged_equals_full(backend, case, counts, page_size):
     assert_is_last_rows(run_delta(backend, paged(delta_inputs(case, counts), page_size)), case, counts)
 
 
-def _rows_by_sequence(case):
-    return [range(*ends) for ends in pairwise(accumulate(case.lengths, initial=case.padding[0]))]
+def paged_fields_equal_full(backend, case, counts, page_size, has_target_rows, has_last_lens):
+    inputs = paged_fields(case, counts, page_size, has_target_rows, has_last_lens)
+    assert_is_last_rows(run_op(backend, inputs)["out"], case, counts)
+
+
+def a_schedule_changes_nothing(backend, case):
+    inputs = make_inputs(case)
+    plain, scheduled = run(backend, inputs), run(backend, inputs, schedule=schedule_of(inputs))
+    changed = [name for name in ("out", "dq", "dk", "dv") if not torch.equal(plain[name], scheduled[name])]
+    assert not changed, f"{changed} changed"
+
+
+def _rows_by_sequence(case, name):
+    """In the input or result of that name."""
+    return [range(*ends) for ends in pairwise(case.key_offsets if name in _OF_KEYS else case.query_offsets)]
 
 
 def _row_inputs(case):

@@ -11,28 +11,35 @@ if not ON_GPU:
 from ut.fuzz.cache_machine import cache_follows_its_model
 from ut.fuzz.malformed import malformed_indices_give_nan
 from ut.fuzz.properties import (
+    a_schedule_changes_nothing,
     delta_equals_full,
     equals_fp64,
     linear_in_v,
     order_does_not_matter,
     paged_equals_full,
+    paged_fields_equal_full,
     sequences_are_isolated,
     targets_are_independent,
 )
+from ut.support.fbgemm_fields import Gaps, gaps_are_padding
 from ut.support.inputs import Case
 from ut.support.variants import Variant
 
 __all__ = [
     "Backend",
     "Case",
+    "Gaps",
     "Variant",
+    "a_schedule_changes_nothing",
     "cache_follows_its_model",
     "delta_equals_full",
     "equals_fp64",
+    "gaps_are_padding",
     "linear_in_v",
     "malformed_indices_give_nan",
     "order_does_not_matter",
     "paged_equals_full",
+    "paged_fields_equal_full",
     "sequences_are_isolated",
     "targets_are_independent",
     "torch",

@@ -10,10 +10,30 @@ import torch
 from ut.fuzz.draws import attention_draws, cache_draws
 from ut.support.backends import BACKENDS, HOPPER, KERNELS, ON_GPU, PORTABLE, PYTORCH, TMA, Backend, runnable
 from ut.support.serving import APPENDABLE
-from ut.support.strategies import draw_variant
-from ut.support.variants import DENSE_BIAS, EVERY_TERM, EVERY_TERM_IN_HALF, RELATIVE, VARIANTS
+from ut.support.strategies import as_cross, draw_variant
+from ut.support.variants import (
+    CROSSED,
+    DELTA_FORWARD_ONLY,
+    DELTA_WITH_BACKWARD,
+    DENSE_BIAS,
+    EVERY_TERM,
+    EVERY_TERM_IN_HALF,
+    PAGE_SIZES,
+    PAGED,
+    RELATIVE,
+    THREE_RANGES,
+    VARIANTS,
+    WITH_RANGES,
+)
 
 SHARED_VARIANTS = [*VARIANTS, RELATIVE, DENSE_BIAS, EVERY_TERM, EVERY_TERM_IN_HALF]
+SHARED_VARIANTS += 3 * [*WITH_RANGES, *CROSSED, *PAGED]  # which have the most geometry to get wrong
+SHARED_CALLS = {
+    "delta": [*DELTA_WITH_BACKWARD, *DELTA_FORWARD_ONLY],
+    "delta_backward": DELTA_WITH_BACKWARD,
+    "paged": PAGED,
+    "fbgemm": PAGED,
+}
 # A stack names only a kernel. Under auto, a GPU serves the production shape, with the Hopper kernels where it has them.
 STACK_BACKENDS = [PYTORCH, *[Backend("triton", "triton")] * bool(PORTABLE), *[Backend("auto", "auto")] * ON_GPU]
 
@@ -35,16 +55,17 @@ def stints(options, worker):
         draws = {check: draw for check, draw in draws.items() if _is_wanted(check.__name__, options.properties)}
         compiles = ON_GPU and backend != PYTORCH
         examples = (400 if compiles else 24) if plan is _attention else (60 if compiles else 8)
-        yield Stint(backend, draws, examples, rng.getrandbits(64))
+        if compiles and options.shared_variants:  # their kernels only need loading, so more of them get a turn
+            examples //= 5
+        if draws:
+            yield Stint(backend, draws, examples, rng.getrandbits(64))
 
 
 def _rota(options):
     rota = [(_attention, backend) for backend in runnable([*BACKENDS, *KERNELS * 3 * ON_GPU])]
     rota += [(_cache, backend) for backend in STACK_BACKENDS]
-    names = {
-        plan: [check.__name__ for check in plan(PYTORCH, random.Random(0), shared=True)]
-        for plan in (_attention, _cache)
-    }
+    every_draw = {_attention: attention_draws(THREE_RANGES, 16, False), _cache: cache_draws("window", 4, 1)}
+    names = {plan: [check.__name__ for check in draws] for plan, draws in every_draw.items()}
     for option, known in (
         ("backends", sorted({backend.name for _, backend in rota})),
         ("properties", [*names[_attention], *names[_cache]]),
@@ -72,7 +93,8 @@ def _is_wanted(name, wanted):
 def _attention(backend, rng, shared):
     if shared:
         variant = rng.choice([variant for variant in SHARED_VARIANTS if backend.serves(variant)])
-        return attention_draws(backend.adapt(variant), page_size=64, deterministic=False)
+        calls = frozenset(call for call, variants in SHARED_CALLS.items() if variant in variants)
+        return attention_draws(backend.adapt(variant), PAGE_SIZES.get(variant.masks), deterministic=False, calls=calls)
     page_size = rng.choice((16, 32, 48, 64, 128, 256) if backend == HOPPER else (1, 7, 16, 24, 64, 256))
     variant = backend.adapt(_new_variant(backend, rng))
     may_be_refused = backend == HOPPER and "attn_bias" in variant.score_terms
@@ -92,6 +114,8 @@ def _new_variant(backend, rng):
     dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
     while True:
         variant = draw_variant(dtypes, rng.random() < 0.4, rng)
+        variant = as_cross(variant) if rng.random() < 0.25 else variant
+        variant = replace(variant, ranges=rng.randint(1, 8) if rng.random() < 0.4 else 0)
         if backend in (TMA, HOPPER):  # they take only whole dims, which few draws have
             variant = replace(variant, qk_dim=-(-variant.qk_dim // 8) * 8, v_dim=-(-variant.v_dim // 8) * 8)
         if backend.serves(variant):

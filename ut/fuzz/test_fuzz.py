@@ -8,17 +8,25 @@ from ut.fuzz import replay, worker
 from ut.fuzz.__main__ import parse
 from ut.fuzz.draws import attention_draws, cache_draws
 from ut.fuzz.stints import Stint, UnknownChoice, stints
-from ut.support.backends import PYTORCH
-from ut.support.variants import HALF_GROUPS
+from ut.support.backends import PYTORCH, on_variants
+from ut.support.variants import CROSS, HALF_GROUPS, THREE_RANGES
 
 ATTENTION = attention_draws(HALF_GROUPS, page_size=16, deterministic=False)
+WITH_RANGES = attention_draws(THREE_RANGES, page_size=16, deterministic=False)
 CACHE = cache_draws("window", page_size=4, most_steps=12)
 
 
-@pytest.mark.parametrize("check", ATTENTION, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", WITH_RANGES, ids=lambda check: check.__name__)
 @given(data=st.data())
 def test_each_property_holds(backend, check, data):
-    check(backend, *data.draw(ATTENTION[check]))
+    check(backend, *data.draw(ATTENTION.get(check, WITH_RANGES[check]) | WITH_RANGES[check]))
+
+
+@pytest.mark.parametrize("check", attention_draws(CROSS, None, False), ids=lambda check: check.__name__)
+@on_variants([CROSS])
+@given(data=st.data())
+def test_each_property_holds_in_cross_attention(backend, variant, check, data):
+    check(backend, *data.draw(attention_draws(variant, None, False)[check]))
 
 
 @settings(max_examples=10)

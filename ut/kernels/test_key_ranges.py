@@ -8,11 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hstu_ops import build_schedule
 from ut.support.backends import DEVICE, KERNELS, ON_GPU, PORTABLE, PYTORCH, needs_gpu, on_backends, on_variants
 from ut.support.delta import assert_is_last_rows, check_delta, delta_inputs, paged
-from ut.support.error_bounds import MASK_ARGUMENTS
-from ut.support.harness import assert_repeatable, capture, run, run_forward, without_sync
+from ut.support.harness import assert_repeatable, capture, run, run_forward, schedule_of, without_sync
 from ut.support.inputs import Case, make_inputs
 from ut.support.malformed import assert_malformed
 from ut.support.ranges import PATTERNS
@@ -157,11 +155,6 @@ def test_sessions_in_a_sequence_so_long_that_the_lists_are_coarser(backend, vari
         session = inputs | {name: inputs[name][start:stop] for name in ("q", "k", "v", "dout")}
         expected = expect(session | {"seq_offsets": torch.tensor([0, stop - start])})
         assert_within_bounds({name: result[start:stop] for name, result in results.items()}, expected, (start, stop))
-
-
-def schedule_of(inputs):
-    sources = [inputs["seq_offsets"], len(inputs["q"]), inputs["num_targets"], inputs["contextual_seq_len"]]
-    return build_schedule(*sources, **{name: inputs[name] for name in ("key_ranges", *MASK_ARGUMENTS)})
 
 
 @pytest.mark.sanitizer

@@ -59,8 +59,7 @@ def test_forward(backend, kind):
     if backend.is_interpreted and backend.enable_tma and kind != "plain":
         pytest.skip("slow in the interpreter, where the pointer loads cover it")
     given = arguments(backend, kind)
-    has_backward = kind != "paged" and (kind != "delta" or backend == PYTORCH)
-    assert_passes_on(backend, ops.mha.default, *(given if has_backward else detached(*given)))
+    assert_passes_on(backend, ops.mha.default, *(detached(*given) if kind == "paged" else given))
 
 
 @pytest.mark.parametrize("into_buffer", [False, True])

@@ -89,7 +89,8 @@ def gaps_are_padding(backend, case, counts, gaps):
         case = replace(case, context=tuple(map(min, contexts, histories.tolist())))
     mask = window_mask(inputs, max(case.lengths), gaps.keys_before, gaps.keys_after)
     expected = expect_delta(case, counts, attn_mask=mask)
-    for name, places, like in ("out", queries, "dout"), ("dq", queries, "dout"), ("dk", keys, "k"), ("dv", keys, "k"):
+    per_query = ["out", "dq", *["dattn_scale"] * (case.variant.scale == "rows")]
+    for name, places, like in [*((name, queries, "dout") for name in per_query), ("dk", keys, "k"), ("dv", keys, "k")]:
         first = case.padding[0] if like == "k" else 0
         *values, dtype = expected[name].rows(slice(first, first + len(places)))
         expected[name] = Expected(*(_spread(each, places, len(inputs[like]), 0) for each in values), dtype)

@@ -7,6 +7,7 @@ import torch
 import torch._dynamo  # custom ops import it on their first call, when it would take note of the patched allocators
 
 import hstu_ops
+from hstu_ops._call import MASK_SETTINGS
 from ut.support.backends import ON_GPU
 
 DIFFERENTIABLE = ("q", "delta_q", "k", "v", "attn_scale", "position", "time", "attn_bias")
@@ -62,6 +63,12 @@ def run(backend, inputs, **keywords):
 def run_forward(backend, inputs, **keywords):
     with poisoned_allocations():
         return attention_of(inputs)(**as_keywords(inputs | backend.keywords | keywords))
+
+
+def schedule_of(inputs):
+    sources = [inputs["seq_offsets"], len(inputs["q"]), inputs["num_targets"], inputs["contextual_seq_len"]]
+    mask = {name: inputs[name] for name in MASK_SETTINGS}
+    return hstu_ops.build_schedule(*sources, key_ranges=inputs.get("key_ranges"), **mask)
 
 
 def assert_repeatable(function, results):
