@@ -14,7 +14,8 @@ _REGION_ALIGNMENT = 128
 class Given:
     """`given[name]`: a number, None, or a tensor of the same dtype in every call.
 
-    Inside a tuple, Triton compiles for whether an integer is 1 or a multiple of 16, so there it must never be either.
+    Inside a tuple, Triton compiles for whether an integer is 1 or a multiple of 16, so there it should never be either:
+    a kernel compiled for such a value cannot be launched directly.
     """
 
     name: str

@@ -28,6 +28,10 @@ class Mismatch(Exception):
     """The kernel does not take its arguments as this module lays them out."""
 
 
+# Also what reading a compiled kernel raises if Triton has changed it, and loading a driver that lacks a function.
+MISMATCHES = Mismatch, AttributeError, LookupError, TypeError, ValueError, OSError, struct.error
+
+
 @cache
 def cuda() -> ctypes.CDLL:
     """The driver. Its functions return 0 on success."""
@@ -39,13 +43,15 @@ def getter_of(names: Sequence[str]) -> Callable[[dict[str, Any]], Sequence[Any]]
     return operator.itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
 
 
-def _leaves(argument: Any, kind: Any) -> Iterator[tuple[Any, str]]:
+def _leaves(argument: Any, kind: Any, given: dict[str, Any]) -> Iterator[tuple[Any, str]]:
     """The members that were not compiled in, with their types."""
     if isinstance(kind, tuple):
         for member, member_kind in zip(argument, kind, strict=True):
-            yield from _leaves(member, member_kind)
+            yield from _leaves(member, member_kind, given)
     elif kind != "constexpr":
         yield argument, kind
+    elif isinstance(argument, Given) and given[argument.name] is not None:
+        raise Mismatch(f"a kernel was compiled for the value of {argument.name}")
 
 
 class _TensorMap:
@@ -83,7 +89,7 @@ class DirectLaunch:
         places: list[tuple[int, int | None, int]] = []
         layouts = iter(binary.tensor_maps)
         for name, argument in arguments.items():
-            for leaf, kind in _leaves(argument, binary.types[name]):
+            for leaf, kind in _leaves(argument, binary.types[name], given):
                 if isinstance(leaf, Described):
                     if (layout := next(layouts, None)) is None:
                         raise Mismatch("a descriptor was not compiled for TMA")

@@ -11,11 +11,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from hstu_ops._kernels.registry import warn_once
 from hstu_ops._private_apis.pytorch import current_cuda_device, current_cuda_stream
 from hstu_ops._private_apis.triton import binary_of, has_launch_hooks, hash_callees_first
 
-from .arguments import Given, with_values
-from .driver import DirectLaunch, Mismatch, getter_of
+from .arguments import Described, Given, Region, with_values
+from .driver import MISMATCHES, DirectLaunch, Mismatch, getter_of
 
 _SCALAR_TYPES = (tl.int32, tl.int64, tl.float32)
 _MOST_PROGRAMS = 2**31 - 1
@@ -45,7 +46,7 @@ class Kernel:
     def __init__(self, jit: Callable[..., Any], any_alignment: tuple[str, ...], function: Callable[..., None]) -> None:
         parameters = inspect.signature(function).parameters
         scalars = [name for name, each in parameters.items() if any(each.annotation is t for t in _SCALAR_TYPES)]
-        self.names = tuple(parameters)
+        self.names, self.scalars = tuple(parameters), frozenset(scalars)
         self.function = jit(function, do_not_specialize=scalars, do_not_specialize_on_alignment=any_alignment)
 
     def bind(self, device: torch.device, options: CompileOptions, bound: dict[str, Any], grid_y: int = 1) -> "Launch":
@@ -91,9 +92,11 @@ class Launch:
         self._compiled: list[Any] = []  # which own the functions that those launch
 
     def __call__(self, programs: int, given: dict[str, Any]) -> None:
-        if programs > _MOST_PROGRAMS:
+        if not 0 < programs <= _MOST_PROGRAMS:
+            if programs == 0:  # an error to the driver
+                return
             raise ValueError(f"this call needs {programs} programs, and a GPU takes {_MOST_PROGRAMS}: split the batch")
-        alignment = None
+        alignment, error = None, 0
         if self._tensors_of is not None:
             addresses = [tensor.data_ptr() for tensor in self._tensors_of(given)]
             alignment = () if math.gcd(16, *addresses) == 16 else _alignment(addresses)
@@ -104,10 +107,13 @@ class Launch:
                 else:
                     with torch.cuda.device(device):
                         error = direct.run(programs, current_cuda_stream(device), addresses, given)
-                # After an error, Triton's launch binds a context to a new thread, or else says what is wrong.
                 if not error:
                     return
+        # After an error, Triton's launch binds a context to a new thread, or else says what is wrong.
+        had_context = _thread.has_context
         compiled = self.through_triton(programs, given)
+        if error and had_context:
+            warn_once(f"launching through Triton, which takes more time on the host, after the driver's error {error}")
         if self._device >= 0 and alignment not in self._direct:
             self._keep(compiled, given)
 
@@ -120,18 +126,25 @@ class Launch:
         """The names of the tensors whose addresses a direct launch takes, and that launch."""
         names = dict.fromkeys(each.name for each in _placeholders(tuple(self._bound.values())))
         tensors = [name for name in names if isinstance(given[name], Tensor)]
+        for name in self._bound.keys() - self._kernel.scalars:
+            for each in _placeholders(self._bound[name]):
+                value = given[each.name]
+                if type(value) is int and not isinstance(each, Region) and (value == 1 or value % 16 == 0):
+                    raise Mismatch(f"a kernel was compiled for the value of {each.name}")
         with torch.cuda.device(self._device):
             return tensors, DirectLaunch(binary_of(compiled), self._grid_y, self._bound, tensors, given)
 
     def _keep(self, compiled: Any, given: dict[str, Any]) -> None:
-        from .probe import distrust_direct_launches, trusts_direct_launches  # which launches a kernel of its own
+        from . import probe  # which launches a kernel of its own
 
-        if compiled is None or not trusts_direct_launches(self._device):
+        if compiled is None or not probe.trusts_direct_launches(self._device):
+            return
+        if any(isinstance(each, Described) for each in self._bound.values()) and not probe.covers_tma(self._device):
             return
         try:
             tensors, direct = self.pack(compiled, given)
-        except Mismatch as mismatch:
-            distrust_direct_launches(self._device, str(mismatch))
+        except MISMATCHES as mismatch:
+            probe.distrust_direct_launches(self._device, str(mismatch))
             return
         self._compiled.append(compiled)
         self._direct[_alignment([given[name].data_ptr() for name in tensors])] = direct

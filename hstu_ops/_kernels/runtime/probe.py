@@ -16,7 +16,7 @@ from hstu_ops._private_apis.pytorch import current_cuda_stream
 
 from .arguments import Given, Region, allocate_regions
 from .descriptor import coordinates, describe
-from .driver import Mismatch
+from .driver import MISMATCHES, Mismatch
 from .launcher import CompileOptions, Launch, kernel
 from .target import target_of
 
@@ -48,11 +48,16 @@ def hstu_probe(
     tl.store(out + tl.program_id(0) * _SIDE * _SIDE + index, total)
 
 
+def covers_tma(device_index: int) -> bool:
+    """On later GPUs, Triton patches each descriptor to avoid a fault of the driver, so there it launches them."""
+    return target_of(torch.device("cuda", device_index)).capability == 90 and internals.VERSION >= (3, 5)
+
+
 def _bind(device: torch.device) -> Launch:
     side = _SIDE.value
     bound: dict[str, Any] = {"absent": None, "wide": 5 << 32}
     bound["members"] = 1, 48, 7, 0.25, (Given("member"), ()), Region("word", torch.int32)
-    bound["TMA"] = target_of(device).capability == 90 and internals.VERSION >= (3, 5)
+    bound["TMA"] = covers_tma(device.index or 0)
     if bound["TMA"]:
         spec = Spec(torch.float16, device, (None, 1, side)).packed()
         bound["rows"] = describe(internals.TensorDescriptor, "rows", spec, side, side)
@@ -116,7 +121,7 @@ def trusts_direct_launches(device_index: int) -> bool:
                 try:
                     _compare_launches(torch.device("cuda", device_index))
                     _trusted.setdefault(device_index, True)
-                except (Mismatch, AttributeError, KeyError, TypeError, ValueError, OSError) as mismatch:
+                except (*MISMATCHES, TritonError) as mismatch:
                     distrust_direct_launches(device_index, str(mismatch))
     return _trusted[device_index]
 
