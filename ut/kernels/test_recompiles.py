@@ -36,6 +36,16 @@ def test_windows_and_contexts_take_no_compiles(compiles):
     assert compiles["first_call"] and compiles["windows_and_contexts"] == {}
 
 
+def test_slices_of_the_offsets_and_targets_take_no_compiles(compiles):
+    assert compiles["first_call"] and compiles["sliced_indices"] == {}
+
+
+def test_a_post_compile_hook_sees_both_passes(compiles):
+    """Triton writes a kernel's constants as JSON for it. vLLM sets one."""
+    passes = [name for name in compiles["first_call"] if name != "hstu_prologue"]
+    assert len(passes) == 2 and set(passes) <= set(compiles["hooked"])
+
+
 def test_batch_sizes_and_lengths_take_a_handful_of_compiles(compiles):
     counts = compiles["batch_sizes_and_lengths"]
     assert compiles["first_call"] and max(counts.values(), default=0) <= 3, counts  # tile sizes may follow the lengths

@@ -1,5 +1,6 @@
 """Bad input gets an error that names the argument, and odd but legal input is taken."""
 
+import contextlib
 import enum
 
 import numpy
@@ -176,3 +177,18 @@ def test_a_call_with_nothing_to_compute_gives_zeros_and_keeps_the_graph(rows, he
     out = hstu_mha(8, 0.5, q, k, v, offsets, relative_bias=RelativeBias(table), schedule=build_schedule(offsets, rows))
     results = (out, *torch.autograd.grad(out.sum(), (q, k, v, table)))
     torch.testing.assert_close(results, tuple(map(torch.zeros_like, (v, q, k, v, table))), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "delta_q", "attn_scale"])
+def test_a_nested_tensor_is_told_what_to_pass(name):
+    nested = torch.nested.nested_tensor_from_jagged(ones(10, 4, 16), indices(0, 4, 10))
+    with pytest.raises(TypeError, match=rf"^{name} must be a plain tensor.*values\(\).*offsets\(\)"):
+        attend(**{name: nested})
+
+
+@pytest.mark.parametrize(("sequences", "is_refused"), [(16_000_000, False), (17_000_000, True)])
+def test_sequences_times_heads_have_a_limit(sequences, is_refused):
+    x, offsets = ones(sequences, 64, 16, device="meta"), ones(sequences + 1, dtype=torch.int64, device="meta")
+    refused = pytest.raises(ValueError, match=r"17000000 sequences .* 64 heads.*split the batch")
+    with refused if is_refused else contextlib.nullcontext():
+        assert hstu_mha(8, 0.5, x, x, x, offsets).shape == x.shape

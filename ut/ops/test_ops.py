@@ -11,7 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hstu_ops import Kernel, RelativeBias, build_schedule, delta_hstu_mha, hstu_mha, record_backends
 from hstu_ops._call import Call
-from ut.support.backends import DEVICE, ON_GPU, needs_gpu
+from ut.support import layer_reference
+from ut.support.backends import DEVICE, ON_GPU, needs_gpu, needs_triton
 from ut.support.small_calls import DIM, HEADS, assert_equal, attend, batch, every_option, indices, leaf, with_grads
 
 ops = torch.ops.hstu_ops
@@ -114,6 +115,16 @@ def test_an_exported_program_is_saved_loaded_and_takes_other_batches(strict):
     assert_equal(torch.export.load(file).module()(*inputs), TwoLayers()(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit:DeprecationWarning")
+def test_a_jit_trace_that_builds_a_schedule_serves_other_batches():
+    file = io.BytesIO()
+    with torch.no_grad():
+        torch.jit.save(torch.jit.trace(TwoLayers(), (*batch(5, 9), indices(1, 2)), check_trace=False), file)
+        file.seek(0)
+        inputs = (*batch(140, 3, 7, 2), indices(5, 1, 0, 1))
+        assert_equal(torch.jit.load(file)(*inputs), TwoLayers()(*inputs))
+
+
 def test_fx_traces_through_the_public_functions():
     def model(q, k, v, offsets, targets, table):
         out = TwoLayers().forward(q, k, v, offsets, targets)
@@ -191,6 +202,21 @@ def test_flops_count_the_pairs_inside_each_sequence():
     assert counter.get_flop_counts()["Global"] == {ops.mha: 2 * one_product, ops.mha_backward: 5 * one_product}
 
 
+@needs_triton
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_stack_counts_the_same_flops_on_the_kernels(recompute):
+    def flops(kernel, backward):
+        stack = layer_reference.make_stack(kernel=kernel, recompute=recompute, num_layers=2)
+        with FlopCounterMode(display=False) as counter:
+            y = stack(**layer_reference.make_batch())
+            if backward:
+                y.sum().backward()
+        return counter.get_total_flops()
+
+    for backward in False, True:
+        assert flops("triton", backward) == flops("pytorch", backward) > 0
+
+
 def test_double_backward_is_an_error():
     q, k, v, offsets = batch(5, 9)
     (dq,) = torch.autograd.grad(attend(q, k, v, offsets).sum(), q, create_graph=True)
@@ -210,7 +236,7 @@ def test_the_gradient_of_attn_scale_ignores_padding(shape):
     assert_equal(torch.autograd.grad(attend(q, k, v, offsets, attn_scale=scale), scale, dout), expected)
 
 
-HammerKernel = enum.Enum("HammerKernel", ["PYTORCH", "CUDA", "TLX", "TRITON_CC"])
+HammerKernel = enum.Enum("HammerKernel", ["PYTORCH", "CUDA", "TLX", "TRITON_CC", "CUTEDSL", "CUTLASS"])
 
 
 @pytest.mark.parametrize("kernel", ["auto", "pytorch", Kernel.AUTO, Kernel.PYTORCH, *HammerKernel])

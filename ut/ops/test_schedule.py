@@ -5,6 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from hstu_ops import build_schedule
+from ut.support.backends import KERNELS, needs_gpu, on_backends
+from ut.support.harness import capture
 from ut.support.small_calls import assert_equal, attend, batch, indices, with_grads
 
 
@@ -52,6 +54,32 @@ def test_a_stale_schedule_is_an_error(changed):
     options.get(changed, offsets)[1] += 1
     with pytest.raises(ValueError, match="schedule is stale"):
         attend(q, k, v, offsets, schedule=schedule, **options)
+
+
+@pytest.mark.parametrize("changed", ["seq_offsets", "num_targets", "contextual_seq_len"])
+@torch.inference_mode()
+def test_inference_tensors_may_change_under_a_schedule(backend, changed):
+    """PyTorch does not count their changes."""
+    q, k, v, offsets = batch(5, 9, dtype=torch.float16)
+    options = {"num_targets": indices(1, 2), "contextual_seq_len": indices(1, 1)}
+    schedule = build_schedule(offsets, 14, **options)
+    options.get(changed, offsets)[1] += 2
+    options |= backend.keywords
+    assert_equal(attend(q, k, v, offsets, schedule=schedule, **options), attend(q, k, v, offsets, **options))
+
+
+@needs_gpu
+@on_backends(KERNELS)
+@torch.no_grad()
+def test_a_graph_does_not_replay_a_schedule_built_outside_it(backend):
+    q, k, v, offsets = batch(5, 140, dtype=torch.float16)
+    options = {"num_targets": indices(1, 4), "contextual_seq_len": indices(2, 0)}
+    schedule = build_schedule(offsets, 145, **options)
+    options |= backend.keywords
+    graph, out = capture(lambda: attend(q, k, v, offsets, schedule=schedule, **options))
+    offsets[1] = 131
+    graph.replay()
+    assert_equal(out, attend(q, k, v, offsets, **options))
 
 
 def test_a_compiled_call_never_reads_a_table_that_it_cannot_check():

@@ -1,6 +1,6 @@
 """Prints as JSON which kernels Triton would compile for an H100 in each of a series of calls. It builds none.
 
-It needs a process with no GPU and no interpreter.
+It needs a process with no GPU and no interpreter. It also reports what a `jit_post_compile_hook` is shown.
 """
 
 import json
@@ -29,7 +29,8 @@ def run_lengths(backend, lengths, dtype=WINDOW.dtype, **keywords):
 
 
 def first_call(backend):
-    run_lengths(backend, [300, 77], **dict.fromkeys(SIZES, 5))
+    for targets in None, torch.tensor([3, 3]):
+        run_lengths(backend, [300, 77], num_targets=targets, **dict.fromkeys(SIZES, 5))
 
 
 def windows_and_contexts(backend):
@@ -45,6 +46,12 @@ def batch_sizes_and_lengths(backend):
         run_lengths(backend, [longest // (1 + sequence % 4) for sequence in range(batch)], max_seq_len=longest)
 
 
+def sliced_indices(backend):
+    offsets, targets = torch.tensor([0, 0, 300, 377]), torch.tensor([0, 3, 3])
+    run_lengths(backend, [300, 77], seq_offsets=offsets[1:], **dict.fromkeys(SIZES, 5))
+    run_lengths(backend, [300, 77], seq_offsets=offsets[1:], num_targets=targets[1:], **dict.fromkeys(SIZES, 5))
+
+
 def another_dtype(backend):
     run_lengths(backend, [300, 77], torch.float16)
 
@@ -58,20 +65,27 @@ def lengths_and_table_sizes(backend):
         hstu_mha(**as_keywords(inputs | backend.keywords), dropout_pr=0.01 * (seed + 1))
 
 
+SERIES = [first_call, sliced_indices, windows_and_contexts, batch_sizes_and_lengths, another_dtype]
+SERIES += [lengths_and_table_sizes]
+
+
 def main():
-    report, counts = {}, Counter()
+    report, counts, hooked = {}, Counter(), set()
 
     def count(source, *args, **kwargs):
         counts[source.name] += 1
         return SimpleNamespace(name=source.name)
 
     triton.compiler.compile = count
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **others: hooked.add(fn.name)
     for backend in [POINTERS, *[TMA] * (not TMA.obstacle), *[HOPPER] * (not hopper_import_obstacle())]:
-        for series in first_call, windows_and_contexts, batch_sizes_and_lengths, another_dtype, lengths_and_table_sizes:
+        for series in SERIES:
             counts.clear()
             with compiling_for("sm_90"):
                 series(backend)
             report.setdefault(backend.name, {})[series.__name__] = dict(counts)
+        report[backend.name]["hooked"] = sorted(hooked)
+        hooked.clear()
     print(json.dumps(report))
 
 
