@@ -37,7 +37,7 @@ from ut.support.variants import CAUSAL, DENSE_BIAS, RELATIVE, SINGLE, WINDOW
 pytestmark = pytest.mark.usefixtures("fresh_plans")
 
 # The lengths and the divisor.
-BATCHES = [((40, 0, 7), 300), ((1,), 257)]
+BATCHES = [((40, 0, 7), 300), ((2,), 257)]
 BATCHES += [((17, 16), 511), ((130, 0, 64) * 30, 16), ((5, 900, 3), 1)] if ON_GPU else []
 # The interpreter is slow, and has no direct launch that descriptors could upset.
 QUICK = BACKENDS if ON_GPU else [PYTORCH, POINTERS]
@@ -192,9 +192,12 @@ def test_tables_and_times_of_other_strides_and_alignments(backend, variant):
 def tf32():
     matmul = torch.backends.cuda.matmul
     name, value = ("fp32_precision", "tf32") if torch.__version__ >= "2.9" else ("allow_tf32", True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, name, value)
+    before = getattr(matmul, name)
+    setattr(matmul, name, value)
+    try:
         yield
+    finally:
+        setattr(matmul, name, before)
 
 
 @on_variants([SINGLE], [POINTERS])
