@@ -111,11 +111,11 @@ def sum_gradients(totals: gl.tuple, count: gl.tensor, job: Job, work: Pass, run:
         if LATE:
             pending_dweights = _start_products(1, count + 1, step, run, T)
         weights, excess = _activate(half, block, job, work, run, T)
-        if stream.stages.dtype == gl.float16:
-            slope = excess * gain + gain
         if len(totals) == 2:
             weights = _as_left(weights, run, T)
             summing_dv = warpgroup_mma(weights, stage_of(stream.stages, count + 1), totals[1], is_async=True)
+        if stream.stages.dtype == gl.float16:
+            slope = excess * gain + gain
         dweights = _scale_rows(warpgroup_mma_wait(len(totals) - 1, [pending_dweights]), block, job, work, run, T)
         dhalf = dweights * slope if stream.stages.dtype == gl.float16 else gl.fma(dweights, excess, dweights)
         dscores = _as_left(dhalf, run, T)

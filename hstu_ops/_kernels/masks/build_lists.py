@@ -32,17 +32,16 @@ class _Room(NamedTuple):
     coarseness: tl.tensor
     streamed_rows: tl.tensor
     blocks: tl.tensor
+    whole_blocks: tl.tensor
 
 
-class _Progress(NamedTuple):
-    """Of one list. All but `count` have a value for each lane."""
+class _Tally(NamedTuple):
+    """Of a tile's blocks, with a value for each lane."""
 
-    count: tl.tensor
-    rows: tl.tensor
-    first0: tl.tensor
-    end0: tl.tensor
-    first1: tl.tensor
-    end1: tl.tensor
+    first_only: tl.tensor
+    both: tl.tensor
+    rows: tl.tensor  # of all that are listed
+    last_code: tl.tensor  # of a block that the sequence ends inside
 
 
 @triton.jit
@@ -55,7 +54,7 @@ def _room_of(tile: Tile, KEYS_HELD: tl.constexpr) -> _Room:
     coarseness, blocks = tl.zeros_like(rows), tl.cdiv(streamed, LIST_BLOCK)
     while blocks > tl.minimum(units, _MOST_ENTRIES // UNIT) * UNIT:
         coarseness, blocks = coarseness + 1, tl.cdiv(blocks, 2)
-    return _Room(first_unit, units, coarseness, streamed, blocks)
+    return _Room(first_unit, units, coarseness, streamed, blocks, streamed // LIST_BLOCK >> coarseness)
 
 
 @triton.jit
@@ -64,39 +63,59 @@ def _unit_of(room: _Room, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _begin() -> _Progress:
-    zeros = tl.zeros([_AT_ONCE], tl.int32)
-    return _Progress(tl.zeros([], tl.int32), zeros, zeros + _NONE, zeros, zeros + _NONE, zeros)
+def _group_of(room: _Room, block: tl.tensor, code: tl.tensor) -> tl.tensor:
+    """1 if only the first half sees a block, 3 if both do, 2 if only the second does, and else 0.
+
+    A code has a bit for each half that must mask the block, then one for each half that sees any of it. A list goes
+    by group, so each half's blocks lie together. A block that the sequence ends inside is cut short, so it goes last.
+    """
+    return tl.where((block >= room.whole_blocks) & (code >= 4), 2, code >> 2)
 
 
 @triton.jit
-def _append(entries: tl.tensor, done: _Progress, room: _Room, block: tl.tensor, code: tl.tensor) -> _Progress:
-    """A code has a bit for each half that must mask the block, then one for each half that sees any of it."""
-    listed = code >= 4
-    number = done.count + tl.cumsum(listed.to(tl.int32), 0) - 1
-    tl.store(entries + number, (block * 4 + (code & 3)).to(tl.int16), listed)
-    size = LIST_BLOCK << room.coarseness
-    first, second = (code & 4) != 0, (code & 8) != 0
-    return _Progress(
-        done.count + tl.sum(listed.to(tl.int32)),
-        done.rows + tl.where(listed, tl.minimum(room.streamed_rows - tl.where(listed, block, 0) * size, size), 0),
-        tl.where(first, tl.minimum(done.first0, number), done.first0),
-        tl.where(first, number + 1, done.end0),
-        tl.where(second, tl.minimum(done.first1, number), done.first1),
-        tl.where(second, number + 1, done.end1),
+def _no_blocks() -> _Tally:
+    zeros = tl.zeros([_AT_ONCE], tl.int32)
+    return _Tally(zeros, zeros, zeros, zeros)
+
+
+@triton.jit
+def _count(tally: _Tally, room: _Room, block: tl.tensor, code: tl.tensor) -> _Tally:
+    group, size, is_cut = _group_of(room, block, code), LIST_BLOCK << room.coarseness, block >= room.whole_blocks
+    return _Tally(
+        tally.first_only + (group == 1).to(tl.int32),
+        tally.both + (group == 3).to(tl.int32),
+        tally.rows + tl.where(group == 0, 0, tl.where(is_cut, room.streamed_rows % size, size)),
+        tally.last_code | tl.where(is_cut & (group != 0), code, 0),
     )
 
 
 @triton.jit
-def _finish(header: tl.tensor, done: _Progress, room: _Room, row: tl.tensor) -> None:
-    tl.store(header + STREAMED_ROWS, tl.sum(done.rows))
+def _write_header(header: tl.tensor, tally: _Tally, room: _Room, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Return where each group begins."""
+    first_only, rows = tl.sum(tally.first_only), tl.sum(tally.rows)
+    first_end, count = first_only + tl.sum(tally.both), tl.cdiv(rows, LIST_BLOCK << room.coarseness)
+    tl.store(header + STREAMED_ROWS, rows)
     tl.store(header + FIRST_UNIT, _unit_of(room, row).to(tl.int32))
     tl.store(header + COARSENESS, room.coarseness)
-    end0, end1 = tl.max(done.end0), tl.max(done.end1)
-    tl.store(header + HALVES, tl.minimum(tl.min(done.first0), end0))
-    tl.store(header + HALVES + 1, end0)
-    tl.store(header + HALVES + 2, tl.minimum(tl.min(done.first1), end1))
-    tl.store(header + HALVES + 3, end1)
+    tl.store(header + HALVES, 0)
+    tl.store(header + HALVES + 1, tl.where((tl.max(tally.last_code) & 4) != 0, count, first_end))
+    tl.store(header + HALVES + 2, first_only)
+    tl.store(header + HALVES + 3, count)
+    return first_only * 0, first_only, first_end
+
+
+@triton.jit
+def _place(entries: tl.tensor, ends: tl.tuple, room: _Room, block: tl.tensor, code: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Add blocks at the `ends` of their groups, and return the new ends. One sum counts all three, a byte for each."""
+    group = _group_of(room, block, code)
+    shift = 8 * group
+    ones = tl.where(group == 0, 0, 1 << shift)
+    number = tl.where(group == 1, ends[0], tl.where(group == 3, ends[1], ends[2])) + (
+        (tl.cumsum(ones, 0) >> shift) & 255
+    )
+    tl.store(entries + number - 1, (block * 4 + (code & 3)).to(tl.int16), group != 0)
+    added = tl.sum(ones)
+    return ends[0] + ((added >> 8) & 255), ends[1] + (added >> 24), ends[2] + ((added >> 16) & 255)
 
 
 @triton.jit
@@ -176,7 +195,7 @@ def hstu_list_key_blocks(
     has_second = tile.row + LIST_BLOCK < tile.queries
     runs0 = runs_of(tile, mask, tile.row, LIST_BLOCK, LIST_BLOCK, False, MASK)
     runs1 = runs_of(tile, mask, tile.row + has_second.to(tl.int32) * LIST_BLOCK, LIST_BLOCK, LIST_BLOCK, False, MASK)
-    place, done = _unit_of(room, tile.row) * UNIT, _begin()
+    place, tally = _unit_of(room, tile.row) * UNIT, _no_blocks()
     lowest = tl.min(tl.min(tl.where(starts < ends, touched_first, _NONE), 1))
     highest = tl.max(tl.max(touched_end, 1))
     for first in range(0, room.blocks, _AT_ONCE):
@@ -190,10 +209,31 @@ def hstu_list_key_blocks(
             found0, found1 = tl.split(_any_bits(of_row.reshape(2, LIST_BLOCK), 1))
             code = _code_of_half(found0, runs0, block, room, True)
             code += 2 * _code_of_half(found1, runs1, block, room, has_second)
-            done = _append(lists.query_entries + place, done, room, block, code)
-        if block_codes is not None:
-            tl.store(block_codes + place + block, code.to(tl.int16), block < room.blocks)
-    _finish(header_of(lists, tile, False), done, room, tile.row)
+            tally = _count(tally, room, block, code)
+        tl.store(block_codes + place + block, code.to(tl.int16), block < room.blocks)
+    ends_of_groups = _write_header(header_of(lists, tile, False), tally, room, tile.row)
+    tl.debug_barrier()
+    for first in range(lowest // _AT_ONCE * _AT_ONCE, highest, _AT_ONCE):
+        block = first + tl.arange(0, _AT_ONCE)
+        code = tl.load(block_codes + place + block, block < room.blocks, 0).to(tl.int32)
+        ends_of_groups = _place(lists.query_entries + place, ends_of_groups, room, block, code)
+
+
+@triton.jit
+def _transposed_codes(
+    block_codes: tl.tensor, tile: Tile, room: _Room, of_queries: _Room, block: tl.tensor
+) -> tl.tensor:
+    """Those of a key tile's query blocks, from what each of these left for its key blocks."""
+    code = tl.zeros([_AT_ONCE], tl.int32)
+    for part in range(1 << room.coarseness):
+        row = ((block.to(tl.int64) << room.coarseness) + part) * LIST_BLOCK
+        codes = block_codes + _unit_of(of_queries, row) * UNIT
+        for half in tl.static_range(2):
+            key = tile.row + half * LIST_BLOCK
+            exists = (row < tile.queries) & (key < tile.length)
+            theirs = tl.load(codes + ((key // LIST_BLOCK) >> of_queries.coarseness), exists, 0).to(tl.int32)
+            code |= ((theirs >> (row // LIST_BLOCK % 2).to(tl.int32)) & 5) << half
+    return code
 
 
 @kernel(triton.jit)
@@ -204,16 +244,11 @@ def hstu_list_query_blocks(key_table: tl.tensor, lists: Lists, block_codes: tl.t
     if is_blank(tile):
         return
     room, of_queries = _room_of(tile, True), _room_of(tile, False)
-    place, done = _unit_of(room, tile.row) * UNIT, _begin()
+    entries, tally = lists.key_entries + _unit_of(room, tile.row) * UNIT, _no_blocks()
     for first in range(0, room.blocks, _AT_ONCE):
-        block, code = first + tl.arange(0, _AT_ONCE), tl.zeros([_AT_ONCE], tl.int32)
-        for part in range(1 << room.coarseness):
-            row = ((block.to(tl.int64) << room.coarseness) + part) * LIST_BLOCK
-            codes = block_codes + _unit_of(of_queries, row) * UNIT
-            for half in tl.static_range(2):
-                key = tile.row + half * LIST_BLOCK
-                exists = (row < tile.queries) & (key < tile.length)
-                theirs = tl.load(codes + ((key // LIST_BLOCK) >> of_queries.coarseness), exists, 0).to(tl.int32)
-                code |= ((theirs >> (row // LIST_BLOCK % 2).to(tl.int32)) & 5) << half
-        done = _append(lists.key_entries + place, done, room, block, code)
-    _finish(header_of(lists, tile, True), done, room, tile.row)
+        block = first + tl.arange(0, _AT_ONCE)
+        tally = _count(tally, room, block, _transposed_codes(block_codes, tile, room, of_queries, block))
+    ends = _write_header(header_of(lists, tile, True), tally, room, tile.row)
+    for first in range(0, room.blocks, _AT_ONCE):
+        block = first + tl.arange(0, _AT_ONCE)
+        ends = _place(entries, ends, room, block, _transposed_codes(block_codes, tile, room, of_queries, block))

@@ -22,8 +22,8 @@ def list_regions(query_rows: int, key_rows: int, batch: int, ranges: int, for_ke
 
     regions = {"bounds": 16 * ranges * ((query_rows + SCHEDULE_TILE) // 2 + 1)}
     regions["query_headers"], regions["query_entries"] = headers(query_rows), entries(query_rows, key_rows)
+    regions["block_codes"] = regions["query_entries"]
     if for_keys:
-        regions["block_codes"] = regions["query_entries"]
         regions["key_headers"], regions["key_entries"] = headers(key_rows), entries(key_rows, query_rows)
     return regions
 

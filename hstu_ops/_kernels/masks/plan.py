@@ -34,8 +34,8 @@ class BlockLists:
             for name, dtype in (("headers", torch.int32), ("entries", torch.int16))
         ]
         self.lists = Lists(Region("bounds", torch.int64, buffer), *sides)
-        bound = tables | mask_arguments(call) | {"lists": self.lists, "RANGES": self.count}
-        bound |= {"block_codes": Region("block_codes", torch.int16, buffer) if for_keys else None}
+        bound: dict[str, Any] = tables | mask_arguments(call) | {"lists": self.lists, "RANGES": self.count}
+        bound |= {"block_codes": Region("block_codes", torch.int16, buffer)}
         bound |= dict(
             zip(("row_stride", "range_stride", "end_stride"), ranges.strides if ranges else (0,) * 3, strict=True)
         )
@@ -67,8 +67,8 @@ class BlockLists:
 @planner
 def _plan_shared(ranges: Spec, mask: tuple[tuple[str, Any], ...]) -> BlockLists:
     spec: Any = ranges
-    lengths = {name: min(value, MAX_ROWS) for name, value in mask if name != "causal"}
-    call = Call(0, 0.0, spec, spec, spec, spec, key_ranges=spec, **dict(mask) | lengths)
+    values: dict[str, Any] = {name: value if name == "causal" else min(value, MAX_ROWS) for name, value in mask}
+    call = Call(0, 0.0, spec, spec, spec, spec, key_ranges=spec, **values)
     return BlockLists(call, {}, for_keys=True, buffer="block_lists")
 
 
