@@ -120,6 +120,24 @@ FAULTS = {
         "test_faketensor failed",
         ("ut/ops/test_opcheck.py::test_forward[triton_pointers-plain]",),
     ),
+    "stale_descriptor": Fault(
+        "hstu_ops/_kernels/runtime/driver.py",
+        {"!= tensor_map.address:": "== 0:"},
+        "AssertionError",
+        ("ut/ops/test_direct_launch.py::test_the_driver_gets_each_calls_own_arguments",),
+    ),
+    "setting_left_out_of_the_signature": Fault(
+        "hstu_ops/_kernels/dispatch.py",
+        {"q.dtype is torch.float32 and _allows_tf32()": "False"},
+        "new_plans",
+        ("ut/ops/test_plans.py::test_tf32_has_a_plan_of_its_own",),
+    ),
+    "no_headroom": Fault(
+        "hstu_ops/_kernels/score/accumulators.py",
+        {"- _EXACT_EXPONENT, 0)": "- 1000, 0)"},
+        "Tensor-likes are not close",
+        ("ut/kernels/test_sums_and_casts.py::test_integer_sums_cannot_wrap",),
+    ),
     "hopper_output_unlike_its_fake": Fault(
         "hstu_ops/_kernels/hopper/__init__.py",
         {END: _HEADS_FIRST_OUTPUT},
