@@ -15,6 +15,7 @@ from hstu_ops.modules import (
     HSTUStack,
     PagedKVCache,
     join_sequences,
+    split_sequences,
     take_last,
     take_targets,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "record_backends",
     "reference_cross_hstu_mha",
     "reference_hstu_mha",
+    "split_sequences",
     "take_last",
     "take_targets",
 ]

@@ -2,7 +2,7 @@
 
 from hstu_ops.modules._attention import HSTUAttention
 from hstu_ops.modules._config import HSTUConfig
-from hstu_ops.modules._jagged import join_sequences, take_last, take_targets
+from hstu_ops.modules._jagged import join_sequences, split_sequences, take_last, take_targets
 from hstu_ops.modules._layer import HSTULayer
 from hstu_ops.modules._snapshot import CacheSnapshot
 from hstu_ops.modules._stack import HSTUStack
@@ -18,6 +18,7 @@ __all__ = [
     "HSTUStack",
     "PagedKVCache",
     "join_sequences",
+    "split_sequences",
     "take_last",
     "take_targets",
 ]

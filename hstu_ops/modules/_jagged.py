@@ -1,4 +1,4 @@
-"""Join jagged sequences, and take rows back out: differentiable, and without a host sync.
+"""Join and split jagged sequences, and take rows out: differentiable, and without a host sync.
 
 Malformed offsets raise on a CPU. Elsewhere they send every row to a spare one, and the result is filled with a mark.
 
@@ -7,16 +7,19 @@ Each public function calls an fx-wrapped twin, because `torch.fx.wrap` does not 
 
 import functools
 import operator
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from hstu_ops import _checks
 from hstu_ops._private_apis.pytorch import assert_in_graph
-from hstu_ops.modules._jagged_tensor import Jagged, is_plain, offsets_from, pack, unpack, weights_of
+from hstu_ops.modules._jagged_tensor import Jagged, is_plain, offsets_from, pack, unpack, values_of, weights_of
 
 J = TypeVar("J", bound=Jagged)
+Part: TypeAlias = Jagged | Tensor
+Context: TypeAlias = Part | list[Any] | None
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -25,17 +28,56 @@ class _MalformedError(ValueError, RuntimeError):
     """A ValueError, as from `hstu_mha`, and a RuntimeError, as from the same check once it is compiled."""
 
 
+class _Span(NamedTuple):
+    """A run of rows in each sequence, and the number of rows of the tensor that is to hold them all."""
+
+    name: str
+    starts: Tensor
+    lengths: Tensor
+    rows: Any
+
+
+@overload
+def join_sequences(history: J, candidates: Part | None = None, *, context: Context = None) -> tuple[J, Tensor]: ...
+@overload
 def join_sequences(
-    history: J, candidates: Jagged | Tensor | None = None, *, context: Jagged | Tensor | None = None
-) -> tuple[J, Tensor]:
+    history: J,
+    candidates: Part | None = None,
+    *,
+    context: Context = None,
+    timestamps: Part,
+    candidate_timestamps: Part | None = None,
+) -> tuple[J, Tensor, Tensor]: ...
+def join_sequences(
+    history: J,
+    candidates: Part | None = None,
+    *,
+    context: Context = None,
+    timestamps: Part | None = None,
+    candidate_timestamps: Part | None = None,
+) -> tuple[Any, ...]:
     """Lay each user's context, history and candidates end to end. Return the sequences and their `num_targets`.
 
     Each part is a JaggedTensor or a (values, offsets) pair. `candidates` and `context` may also be dense,
-    `[batch, length, ...]`. Rows may have any shape, so timestamps join as embeddings do. The result has the form of
+    `[batch, length, ...]`, and `context` may be a list of features. Rows may have any shape. The result has the form of
     `history`, and weights if every part has them. The parts' padding rows become zeros at its end.
+
+    `timestamps` and `candidate_timestamps` have a time for each row of the history and of the candidates. With them, a
+    third result has the time of each joined row, which is 0 in the context.
     """
-    result = _join_sequences(history, candidates, context)
-    return result[0], result[1]
+    result = _join_sequences(history, candidates, context, timestamps, candidate_timestamps)
+    return (result[0], result[1]) if timestamps is None else (result[0], result[1], result[2])
+
+
+def split_sequences(
+    x: J, num_targets: Tensor, rows: Sequence[int], *, context_lens: Tensor | int | None = None
+) -> tuple[J, ...]:
+    """Undo `join_sequences`: return the history and the targets, and before them the context if it has `context_lens`.
+
+    `rows` has each result's number of rows, or any upper bound, as for `take_targets`. Each has the form of `x`.
+    """
+    result = _split_sequences(x, num_targets, rows, context_lens)
+    return (result[0], result[1]) if context_lens is None else (result[0], result[1], result[2])
 
 
 def take_targets(x: J, num_targets: Tensor, rows: int) -> J:
@@ -52,10 +94,18 @@ def take_last(x: Jagged) -> Tensor:
     return _take_last(x)
 
 
-def _join_sequences(history: Any, candidates: Any, context: Any) -> tuple[Any, Tensor]:
-    history_values, history_offsets = _unpack("history", history)
-    named = {"context": context, "history": history, "candidates": candidates}
-    given = {name: part for name, part in named.items() if part is not None}
+def _join_sequences(
+    history: Any, candidates: Any, context: Any, timestamps: Any = None, candidate_timestamps: Any = None
+) -> tuple[Any, ...]:
+    history_values, history_offsets = checked_unpack("history", history)
+    given = {"context": context} if context is not None else {}
+    if isinstance(context, tuple) and not (len(context) == 2 and is_plain(context[1]) and context[1].dim() == 1):
+        raise TypeError("a tuple for context must be (values, offsets); put several features in a list")
+    if isinstance(context, list):
+        given = {f"context[{index}]": feature for index, feature in enumerate(context)}
+    given["history"] = history
+    if candidates is not None:
+        given["candidates"] = candidates
     parts = [_part(name, part, history_values, history_offsets) for name, part in given.items()]
     jagged = [
         (name, part[0].shape[0], part[1]) for name, part in zip(given, parts, strict=True) if not is_plain(given[name])
@@ -76,53 +126,85 @@ def _join_sequences(history: Any, candidates: Any, context: Any) -> tuple[Any, T
         _scatter(present, places, rows, is_malformed) if len(present) == len(parts) else None,
     )
     num_targets = parts[-1][1].diff() if candidates is not None else torch.zeros_like(starts)
-    return joined, num_targets.masked_fill(is_malformed, -1).to(history_offsets.dtype)
+    num_targets = num_targets.masked_fill(is_malformed, -1).to(history_offsets.dtype)
+    if timestamps is None and candidate_timestamps is None:
+        return joined, num_targets
+    times = [times_of("timestamps", timestamps, "history", history)]
+    if candidates is not None:
+        times.append(times_of("candidate_timestamps", candidate_timestamps, "candidates", candidates))
+    elif candidate_timestamps is not None:
+        raise TypeError("candidate_timestamps was given without candidates")
+    return joined, num_targets, _scatter(times, places[-len(times) :], rows, is_malformed)
+
+
+def _split_sequences(x: Any, num_targets: Tensor, rows: Any, context_lens: Any) -> list[Any]:
+    values, offsets = checked_unpack("x", x)
+    names = ["the history's lengths", "num_targets"]
+    if context_lens is not None:
+        names = ["context_lens", *names]
+    if not isinstance(rows, (tuple, list)) or len(rows) != len(names):
+        parts = "history and targets" if context_lens is None else "context, history and targets"
+        raise TypeError(f"rows must have {len(names)} counts, of the {parts}, got {rows!r}")
+    offsets = offsets.long()
+    is_malformed = check_offsets("x", values.shape[0], offsets) | check_counts("num_targets", num_targets, offsets)
+    starts, target_starts = offsets[:-1], offsets[1:] - num_targets
+    spans = [(starts, target_starts - starts), (target_starts, num_targets)]
+    if context_lens is not None:
+        if not isinstance(context_lens, Tensor):
+            context_lens = torch.full_like(starts, _checks.as_integer("context_lens", context_lens))
+        is_malformed = is_malformed | check_counts("context_lens", context_lens, offsets, num_targets)
+        history_starts = starts + context_lens
+        spans = [(starts, context_lens), (history_starts, target_starts - history_starts), spans[1]]
+    return _take(x, values, [_Span(names[i], *spans[i], rows[i]) for i in range(len(names))], is_malformed)
 
 
 def _take_targets(x: Any, num_targets: Tensor, rows: Any) -> Any:
-    values, offsets = _unpack("x", x)
-    _checks.check_are_tensors({"num_targets": num_targets})
-    if num_targets.dtype not in _INDICES:
-        raise TypeError(f"num_targets must be int32 or int64, got {num_targets.dtype}")
-    if num_targets.shape != (offsets.shape[0] - 1,):
-        raise ValueError(f"num_targets must have shape [{offsets.shape[0] - 1}], got {list(num_targets.shape)}")
-    if num_targets.device != values.device:
-        raise ValueError(f"num_targets is on {num_targets.device}, but x is on {values.device}")
-    if not (isinstance(rows, Tensor) and rows.dim() == 0 and rows.dtype in _INDICES):  # such a tensor costs a sync
-        rows = _checks.as_integer("rows", rows)
-        if not torch.compiler.is_compiling() and rows < 0:
-            raise _MalformedError(f"rows must be at least the sum of num_targets, got {rows}")
-    offsets, target_offsets = offsets.long(), offsets_from(num_targets)
-    misfits = (num_targets < 0) | (num_targets > offsets.diff())
-    is_malformed = (
-        check_offsets("x", values.shape[0], offsets)
-        | refuse(misfits.any(), "num_targets must lie between 0 and each sequence's length")
-        | refuse(target_offsets[-1] > rows, "rows must be at least the sum of num_targets")
-    )
-    sources = _relocate(rows, target_offsets, offsets[1:] - num_targets, values.shape[0], is_malformed)
+    values, offsets = checked_unpack("x", x)
+    offsets = offsets.long()
+    is_malformed = check_offsets("x", values.shape[0], offsets) | check_counts("num_targets", num_targets, offsets)
+    return _take(x, values, [_Span("num_targets", offsets[1:] - num_targets, num_targets, rows)], is_malformed)[0]
+
+
+def _take(x: Any, values: Tensor, spans: list[_Span], is_malformed: Tensor) -> list[Any]:
+    """Each span of every sequence, in the form of x."""
+    all_rows, all_offsets = [], []
+    for name, _, lengths, rows in spans:
+        too_few = f"rows must be at least the sum of {name}"
+        if not (isinstance(rows, Tensor) and rows.dim() == 0 and rows.dtype in _INDICES):  # such a tensor costs a sync
+            rows = _checks.as_integer("rows", rows)
+            if not torch.compiler.is_compiling() and rows < 0:
+                raise _MalformedError(f"{too_few}, got {rows}")
+        all_rows.append(rows)
+        all_offsets.append(offsets_from(lengths))
+        is_malformed = is_malformed | refuse(all_offsets[-1][-1] > rows, too_few)
     weights = weights_of(x)
-    return pack(
-        x,
-        _gather(values, sources, is_malformed),
-        target_offsets.masked_fill(is_malformed, -1),
-        None if weights is None else _gather(weights, sources, is_malformed),
-    )
+    padded_values = _with_blank_row(values, is_malformed)
+    padded_weights = None if weights is None else _with_blank_row(weights, is_malformed)
+    taken = []
+    for span, rows, offsets in zip(spans, all_rows, all_offsets, strict=True):
+        sources = _relocate(rows, offsets, span.starts, values.shape[0], is_malformed)
+        span_weights = None if padded_weights is None else padded_weights.index_select(0, sources)
+        taken.append(
+            pack(x, padded_values.index_select(0, sources), offsets.masked_fill(is_malformed, -1), span_weights)
+        )
+    return taken
 
 
 def _take_last(x: Any) -> Tensor:
-    values, offsets = _unpack("x", x)
+    values, offsets = checked_unpack("x", x)
     offsets = offsets.long()
     is_malformed = check_offsets("x", values.shape[0], offsets)
     sources = (offsets[1:] - 1).masked_fill((offsets[1:] == offsets[:-1]) | is_malformed, values.shape[0])
-    return _gather(values, sources, is_malformed)
+    return _with_blank_row(values, is_malformed).index_select(0, sources)
 
 
 torch.fx.wrap("_join_sequences")
+torch.fx.wrap("_split_sequences")
 torch.fx.wrap("_take_targets")
 torch.fx.wrap("_take_last")
 
 
-def _unpack(name: str, x: Any) -> tuple[Tensor, Tensor]:
+def checked_unpack(name: str, x: Any) -> tuple[Tensor, Tensor]:
     """Values and offsets, with all checked that the host can see."""
     values, offsets = unpack(name, x)
     if offsets.dtype not in _INDICES:
@@ -145,6 +227,40 @@ def check_offsets(name: str, rows: int, offsets: Tensor) -> Tensor:
     return refuse(is_malformed, f"the offsets of {name} must not decrease, and must lie between 0 and its rows")
 
 
+def check_per_sequence(name: str, counts: Tensor, offsets: Tensor) -> None:
+    """Raise unless `counts` has an integer for each sequence."""
+    _checks.check_are_tensors({name: counts})
+    if counts.dtype not in _INDICES:
+        raise TypeError(f"{name} must be int32 or int64, got {counts.dtype}")
+    if counts.shape != (offsets.shape[0] - 1,):
+        raise ValueError(f"{name} must have shape [{offsets.shape[0] - 1}], got {list(counts.shape)}")
+    if counts.device != offsets.device:
+        raise ValueError(f"{name} is on {counts.device}, but x is on {offsets.device}")
+
+
+def check_counts(name: str, counts: Tensor, offsets: Tensor, num_targets: Tensor | None = None) -> Tensor:
+    """Whether some sequence has not that many rows, beside its targets."""
+    check_per_sequence(name, counts, offsets)
+    room, less = (offsets.diff(), "") if num_targets is None else (offsets.diff() - num_targets, " less its targets")
+    misfits = (counts < 0) | (counts > room)
+    return refuse(misfits.any(), f"{name} must lie between 0 and each sequence's length{less}")
+
+
+def times_of(name: str, times: Any, owner_name: str, owner: Any) -> Tensor:
+    """An int64 time for each row of `owner`, which may be dense."""
+    if times is None:
+        raise TypeError(f"{name} is needed, with a time for each row of {owner_name}")
+    times, rows = values_of(name, times), values_of(owner_name, owner)
+    shape = rows.shape[: 2 if is_plain(owner) else 1]
+    if times.is_floating_point() or times.is_complex() or times.dtype == torch.bool:
+        raise TypeError(f"{name} must be integers, got {times.dtype}")
+    if times.shape != shape:
+        raise ValueError(f"{name} must be {list(shape)}, a time for each row of {owner_name}, got {list(times.shape)}")
+    if times.device != rows.device:
+        raise ValueError(f"{name} is on {times.device}, but {owner_name} is on {rows.device}")
+    return times.flatten().long()
+
+
 def refuse(is_malformed: Tensor, message: str) -> Tensor:
     """Raise on a CPU, also in a traced program. On a GPU, that assertion would end the process's CUDA."""
     if is_malformed.is_cpu:
@@ -163,7 +279,7 @@ def _part(name: str, part: Any, history_values: Tensor, history_offsets: Tensor)
             raise ValueError(f"a dense {name} must be [batch, length] of rows {row_shape}, got {list(part.shape)}")
         values, offsets = part.flatten(0, 1), torch.arange(part.shape[0] + 1, device=part.device) * part.shape[1]
     else:
-        values, offsets = _unpack(name, part)
+        values, offsets = checked_unpack(name, part)
     if offsets.shape[0] - 1 != batch:
         raise ValueError(f"{name} has {offsets.shape[0] - 1} sequences, but history has {batch}")
     if list(values.shape[1:]) != row_shape:
@@ -204,6 +320,6 @@ def _scatter(parts: list[Tensor], places: list[Tensor], rows: int, is_malformed:
     return joined[:rows]
 
 
-def _gather(values: Tensor, sources: Tensor, is_malformed: Tensor) -> Tensor:
-    """`values[sources]`, with a blank row one past the end. A batch without rows then needs no branch of its own."""
-    return torch.cat([values, _blank_rows(values, 1, values.dtype, is_malformed)]).index_select(0, sources)
+def _with_blank_row(values: Tensor, is_malformed: Tensor) -> Tensor:
+    """Padding is gathered from one row past the end. A batch without rows then needs no branch of its own."""
+    return torch.cat([values, _blank_rows(values, 1, values.dtype, is_malformed)])

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hstu_ops import join_sequences, take_last, take_targets
+from hstu_ops import join_sequences, split_sequences, take_last, take_targets
 from hstu_ops.modules import _jagged
 from ut.support.backends import DEVICE, ON_GPU, needs_gpu
 
@@ -51,6 +51,12 @@ def test_join_and_take_back(lengths, padding):
     pieces = [piece for user in zip(*map(sequences, parts), strict=True) for piece in user]
     assert_same_with_gradients(join_sequences(history, candidates, context=context)[0][0], pieces, leaves)
 
+    for index, part in enumerate(parts):
+        whole, counts = join_sequences(history, candidates, context=context)[0], [len(leaf) for leaf in leaves]
+        values, offsets = split_sequences(whole, num_targets, counts, context_lens=context[1].diff())[index]
+        assert torch.equal(offsets, part[1] - padding)
+        assert_same_with_gradients(values, sequences(part), leaves)
+
     last = [rows[-1:] if len(rows) else rows.new_zeros(1, 3) for rows in sequences(history)]
     assert_same_with_gradients(take_last(history), last, [history[0]])
 
@@ -66,28 +72,56 @@ def test_dense_parts_and_timestamps_join():
     assert join_sequences(history)[1].tolist() == [0, 0]
 
 
+def test_several_context_features_and_the_timestamps_join_in_one_call():
+    now = 1_700_000_000_000
+    history, tags = (torch.tensor([1, 2, 3]), torch.tensor([0, 1, 3])), (torch.tensor([7, 8]), torch.tensor([0, 2, 2]))
+    joined, num_targets, times = join_sequences(
+        history,
+        torch.tensor([[4], [5]]),
+        context=[torch.tensor([[10], [20]]), tags],
+        timestamps=(now + history[0], history[1]),
+        candidate_timestamps=torch.tensor([[40], [50]], dtype=torch.int32),
+    )
+    assert (joined[0].tolist(), joined[1].tolist()) == ([10, 7, 8, 1, 4, 20, 2, 3, 5], [0, 5, 9])
+    assert times.tolist() == [0, 0, 0, now + 1, 40, 0, now + 2, now + 3, 50]
+    assert join_sequences(history, context=[tags], timestamps=-history[0])[2].tolist() == [0, 0, -1, -2, -3]
+
+    parts = split_sequences(joined, num_targets, (2, 6, 2), context_lens=1)
+    assert [values.tolist() for values, _ in parts] == [[10, 20], [7, 8, 1, 2, 3, 0], [4, 5]]
+    parts = split_sequences(joined, num_targets, (7, 2))
+    assert [offsets.tolist() for _, offsets in parts] == [[0, 4, 7], [0, 1, 2]]
+
+
 def test_parts_of_different_precision_join_in_the_wider():
     history = jagged([1, 2])
     (values, _), _ = join_sequences(history, context=torch.ones(2, 1, 3, dtype=torch.bfloat16, device=DEVICE))
     assert torch.equal(values[[1, 3, 4]], history[0])
 
 
-def all_three(history, candidates):
-    joined, num_targets = join_sequences(history, candidates)
-    return take_targets(joined, num_targets, candidates[0].shape[0])[0].sum(0) + take_last(joined)
+def every_helper(history, candidates):
+    joined, num_targets, times = join_sequences(
+        history,
+        candidates,
+        context=[history, candidates],
+        timestamps=history[0][:, 0].long(),
+        candidate_timestamps=candidates[0][:, 0].long(),
+    )
+    rows, target_rows = joined[0].shape[0], candidates[0].shape[0]
+    context, _, _ = split_sequences(joined, num_targets, (rows, rows, target_rows), context_lens=history[1].diff())
+    return take_targets(joined, num_targets, target_rows)[0].sum(0) + take_last(joined) + context[0][0] * times.sum()
 
 
 @pytest.mark.parametrize("tracer", ["compile", "fx"])
 def test_one_graph_serves_other_lengths(tracer):
-    compiled = torch.compile(all_three, fullgraph=True, dynamic=True, backend="eager")
-    traced = compiled if tracer == "compile" else torch.fx.symbolic_trace(all_three)
+    compiled = torch.compile(every_helper, fullgraph=True, dynamic=True, backend="eager")
+    traced = compiled if tracer == "compile" else torch.fx.symbolic_trace(every_helper)
     for history_lengths, candidate_lengths in ([3, 0, 4], [2, 0, 3]), ([1, 5, 2, 2], [1, 1, 4, 0]):
         parts = jagged(history_lengths), jagged(candidate_lengths)
-        torch.testing.assert_close(traced(*parts), all_three(*parts))
+        torch.testing.assert_close(traced(*parts), every_helper(*parts))
 
 
 def test_no_value_is_read_on_the_host():
-    assert all_three(jagged([3, 4], device="meta"), jagged([2, 1], device="meta")).shape == (2, 3)
+    assert every_helper(jagged([3, 4], device="meta"), jagged([2, 1], device="meta")).shape == (2, 3)
 
 
 @needs_gpu
@@ -95,7 +129,7 @@ def test_no_sync_on_a_gpu():
     history, candidates = jagged([3, 4]), jagged([2, 1])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        all_three(history, candidates).sum().backward()
+        every_helper(history, candidates).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert candidates[0].grad[:, 0].tolist() == [2, 3, 3]
@@ -135,6 +169,15 @@ def test_bad_input_is_named(call, error, message):
         (lambda v, o: take_targets((v, o), o.diff(), None), TypeError, "rows must be an int, got NoneType"),
         (lambda v, o: take_targets((v, o), o.diff(), 5.5), TypeError, "rows must be an int, got float"),
         (lambda v, o: take_targets((v, o), o.diff(), -1), ValueError, "rows must be at least"),
+        (lambda v, o: split_sequences((v, o), o.diff(), 5), TypeError, "rows must have 2 counts"),
+        (lambda v, o: split_sequences((v, o), o.diff() - 1, (1, 3)), ValueError, "sum of the history's lengths"),
+        (lambda v, o: split_sequences((v, o), o.diff(), [5] * 3, context_lens=1), ValueError, "less its targets"),
+        (lambda v, o: join_sequences((v, o), context=((v, o), (v, o))), TypeError, "several features in a list"),
+        (lambda v, o: join_sequences((v, o), context=[(v, o), v]), ValueError, r"a dense context\[1\] must be"),
+        (lambda v, o: join_sequences((v, o), timestamps=o), ValueError, r"timestamps must be \[5\], a time for each"),
+        (lambda v, o: join_sequences((v, o), timestamps=v[:, 0]), TypeError, "timestamps must be integers"),
+        (lambda v, o: join_sequences((v, o), (v, o), timestamps=v[:, 0].long()), TypeError, "candidate_timestamps is"),
+        (lambda v, o: join_sequences((v, o), (v, o), candidate_timestamps=o), TypeError, "^timestamps is needed"),
     ],
 )
 def test_wrong_kinds_are_named(call, error, message):
@@ -156,6 +199,7 @@ def calls_on(values, offsets):
     yield lambda: join_sequences(good, (values, offsets))[0]
     yield lambda: join_sequences(good, context=(values, offsets))[0]
     yield lambda: take_targets((values, offsets), ones, 3)
+    yield lambda: split_sequences((values, offsets), ones, (10, 10, 3), context_lens=1)[1]
     yield lambda: (take_last((values, offsets)), -ones)
 
 
