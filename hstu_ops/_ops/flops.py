@@ -60,7 +60,7 @@ def _backward_into(buffer: Tensor, columns: object, *args: Any, **keywords: Any)
 def _layer_products(call: LayerCall) -> tuple[int, int, int, int]:
     """The FLOPs of the input's and the output's projection, and the attention's two kinds of matmul."""
     rows, weights = call.x.shape[0], call.weights
-    v_width, flops = u_width(weights), 2 * _pairs(call.attention["seq_offsets"], rows, rows)
+    v_width, flops = u_width(weights, call.form), 2 * _pairs(call["seq_offsets"], rows, rows)
     qk_width = weights.uvqk_weight.shape[1] // 2 - v_width
     projection, output = (2 * rows * weight.numel() for weight in (weights.uvqk_weight, weights.output_weight))
     return projection, output, flops * qk_width, flops * v_width

@@ -6,54 +6,77 @@ keep it. So a compiled layer runs the same kernels, and holds the same memory, a
 
 import functools
 import importlib
+import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from hstu_ops._call import FIELDS, Call, fields_of
+from hstu_ops._call import FIELDS, REQUIRED, About, Call, Field, fields_of
 from hstu_ops._kernels import dispatch
-from hstu_ops._kernels.rowwise.operands import Gate, Weights, u_width
+from hstu_ops._kernels.rowwise.operands import Form, Weights, u_width
 from hstu_ops._private_apis.pytorch import without_autocast
 
 from .attention import backward_into
 from .autograd import make_differentiable, pass_autograd_by
-from .layer_body import layer_body, project_u, project_vqk, split_qkv
+from .layer_body import layer_body, project, split_projection, split_qkv
 from .schema import Schema, define
 
-
-class _Input(NamedTuple):
-    x: Tensor
-
-
-class _Settings(NamedTuple):
-    heads: int
-    norm_groups: int
-    dropout_ratio: float
-    output_dropout_seed: Tensor | None
-    recompute: bool
-
-
+_OWN = [*fields_of(Weights), *fields_of(Form)]
+# The released schema requires these, so a parameter that a layer lacks travels as a tensor of no elements.
+_MAY_BE_EMPTY = [field.name for field in fields_of(Weights) if field.is_optional and field.default is REQUIRED]
 SCHEMA = Schema(
-    [*fields_of(_Input), *fields_of(Weights), *fields_of(_Settings), *(each for each in FIELDS if each.about.in_layer)]
+    [
+        Field("x", Tensor, False, REQUIRED, About()),
+        *(
+            field._replace(is_optional=False) if field.name in _MAY_BE_EMPTY else field
+            for field in _OWN
+            if field.default is REQUIRED
+        ),
+        Field("recompute", bool, False, REQUIRED, About()),
+        *(field for field in FIELDS if field.about.in_layer),
+        *(field for field in _OWN if field.default is not REQUIRED),
+    ]
 )
 _TABLES = ("position_bias", "time_bias")
+_FORM_DEFAULTS = tuple(field.default for field in fields_of(Form))
+# After the op's arguments come the defaults of those that the dispatcher left out, and of `Call`'s other fields.
+_ALL_FIELDS = [*SCHEMA.fields, *(field for field in FIELDS if not field.about.in_layer)]
+_DEFAULTS = tuple(field.default for field in _ALL_FIELDS)
+_INDEX = {field.name: index for index, field in enumerate(_ALL_FIELDS)}
+_EMPTY_INDICES = [_INDEX[name] for name in _MAY_BE_EMPTY]
+_QKV = slice(_INDEX["q"], _INDEX["v"] + 1)
+_weights_in, _form_in, _call_in = (
+    operator.itemgetter(*map(_INDEX.__getitem__, table._fields)) for table in (Weights, Form, Call)
+)
 
 
 class LayerCall:
     """The op's arguments, by the part of the layer that takes them."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
-        values = SCHEMA.decode(args)
-        self.x: Tensor = values.pop("x")
-        self.weights = Weights(*map(values.pop, Weights._fields))
-        self.heads, self.recompute = values.pop("heads"), values.pop("recompute")
-        self.gate = Gate(values.pop("norm_groups"), values.pop("dropout_ratio"), values.pop("output_dropout_seed"))
-        self.attention = values
+    __slots__ = "_values", "form", "recompute", "weights", "x"
 
-    def attention_of(self, q: Tensor, k: Tensor, v: Tensor) -> Call:
-        return Call(q=q, k=k, v=v, **self.attention)
+    def __init__(self, args: Sequence[Any]) -> None:
+        values = self._values = [*args, *_DEFAULTS[len(args) :]]
+        for index in _EMPTY_INDICES:
+            if not values[index].numel():
+                values[index] = None
+        self.x: Tensor = values[0]
+        self.weights, self.form = Weights._make(_weights_in(values)), Form._make(_form_in(values))
+        self.recompute: bool = values[_INDEX["recompute"]]
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[_INDEX[name]]
+
+    def attention_of(self, *qkv: Tensor) -> Call:
+        values = self._values.copy()  # which must not keep q, k and v alive
+        values[_QKV] = qkv
+        return Call._make(_call_in(values))
+
+    def attend(self, *qkv: Tensor) -> Tensor:
+        return dispatch.forward(self.attention_of(*qkv))
 
 
 @functools.cache
@@ -65,15 +88,13 @@ def triton_rowwise() -> Any:
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     """The result, then what the backward needs: the attention's output, and u and vqk unless they are recomputed."""
     call = LayerCall(args)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return dispatch.forward(call.attention_of(q, k, v))
-
     with without_autocast():
         y, attended, u, vqk = layer_body(
-            triton_rowwise(), call.x, call.weights, call.heads, call.gate, attend, keep=not call.recompute
+            triton_rowwise(), call.x, call.weights, call.form, call.attend, not call.recompute
         )
-    return y.contiguous(), attended, *(attended.new_empty(0) if each is None else each for each in (u, vqk))
+    if u is None or vqk is None:
+        u, vqk = attended.new_empty(0), attended.new_empty(0)
+    return y.contiguous(), attended.flatten(1), u, vqk
 
 
 def _backward(
@@ -84,36 +105,49 @@ def _backward(
     Each buffer is made as late and freed as early as it can be: this is where a training step's memory peaks.
     """
     call, rowwise = LayerCall(args), triton_rowwise()
-    x, weights = call.x, call.weights
-    width, uvqk_width = u_width(weights), weights.uvqk_weight.shape[1]
+    x, weights, form = call.x, call.weights, call.form
+    width, uvqk_width = u_width(weights, form), weights.uvqk_weight.shape[1]
     with without_autocast():
-        normed = rowwise.normalize(x, weights)
-        u = project_u(normed, weights) if call.recompute else u
+        normed = rowwise.normalize(x, weights, form)
+        if call.recompute:
+            to_u, to_vqk = split_projection(weights, width)
+            u = project(normed, to_u)
         dy = dy.contiguous()
-        doutput = dy.to(u.dtype)
-        duvqk, gated = u.new_empty(u.shape[0], uvqk_width), torch.mm(doutput, weights.output_weight.T)
-        dattended, doutput_norm = rowwise.gate_backward(gated, duvqk, u, attended, weights, call.gate)
-        doutput_weight = torch.mm(gated.T, doutput)
+        doutput = dy if dy.dtype == u.dtype else dy.to(u.dtype)
+        duvqk, gated = u.new_empty((u.shape[0], uvqk_width)), torch.mm(doutput, weights.output_weight.t())
+        dattended, doutput_norm = rowwise.gate_backward(gated, duvqk, u, attended, weights, form)
+        doutput_weight = torch.mm(gated.t(), doutput)
         del u, gated, doutput
 
-        vqk = project_vqk(normed, weights) if call.recompute else vqk
+        vqk = project(normed, to_vqk) if call.recompute else vqk
         dposition, dtime, _ = backward_into(
             duvqk,
             [2 * width, width + uvqk_width // 2, width],  # the first columns of dq, dk and dv
-            dattended.view(dattended.shape[0], call.heads, width // call.heads),
+            dattended,
             [*table_grads, False],
-            call.attention_of(*split_qkv(vqk, weights, call.heads)),
+            call.attention_of(*split_qkv(functional.silu(vqk) if form.silu_on == "uvqk" else vqk, width, form.heads)),
         )
+        if form.silu_on == "uvqk":
+            _through_silu(duvqk[:, width:], vqk)
         del vqk, dattended
 
-        dx, dinput_norm = rowwise.normalize_backward(torch.mm(duvqk, weights.uvqk_weight.T), dy, x, weights)
-        return dx, dinput_norm, torch.mm(normed.T, duvqk), duvqk.sum(0), doutput_norm, doutput_weight, dposition, dtime
+        dnormed = torch.mm(duvqk, weights.uvqk_weight.t())
+        dx, dinput_norm = rowwise.normalize_backward(dnormed, dy if form.residual else None, x, weights, form)
+        del dnormed
+        duvqk_weight, duvqk_bias = torch.mm(normed.t(), duvqk), None if weights.uvqk_bias is None else duvqk.sum(0)
+    grads = dx, dinput_norm, duvqk_weight, duvqk_bias, doutput_norm, doutput_weight, dposition, dtime
+    return tuple([attended.new_empty(0) if grad is None else grad for grad in grads])
+
+
+def _through_silu(grad: Tensor, before: Tensor) -> None:
+    """Turn the gradient of a SiLU's output into that of its input, in place."""
+    torch.ops.aten.silu_backward.grad_input(grad, before, grad_input=grad)
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = LayerCall(args)
     x, weights = call.x, call.weights
-    rows, width, new = x.shape[0], u_width(weights), weights.uvqk_weight.new_empty
+    rows, width, new = x.shape[0], u_width(weights, call.form), weights.uvqk_weight.new_empty
     if call.recompute:
         return x.new_empty(x.shape), new(rows, width), new(0), new(0)
     return x.new_empty(x.shape), new(rows, width), new(rows, width), new(rows, weights.uvqk_weight.shape[1] - width)
@@ -124,13 +158,13 @@ def _fake_backward(
 ) -> tuple[Tensor, ...]:
     call = LayerCall(args)
     x, weights = call.x, call.weights
-    tables = [
-        call.attention[name] if wanted else attended.new_empty(0)
-        for name, wanted in zip(_TABLES, table_grads, strict=True)
-    ]
-    input_norm, output_norm = (x.new_empty(2, width, dtype=torch.float32) for width in (x.shape[1], u_width(weights)))
+    tables = [call[name] if wanted else None for name, wanted in zip(_TABLES, table_grads, strict=True)]
+    input_norm, output_norm = (
+        None if weight is None else x.new_empty(2, weight.shape[0], dtype=torch.float32)
+        for weight in (weights.input_norm_weight, weights.output_norm_weight)
+    )
     likes = x, input_norm, weights.uvqk_weight, weights.uvqk_bias, output_norm, weights.output_weight, *tables
-    return tuple(like.new_empty(like.shape) for like in likes)
+    return tuple(attended.new_empty(0) if like is None else like.new_empty(like.shape) for like in likes)
 
 
 layer = define(f"layer({SCHEMA.text}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _fake_forward)
@@ -145,11 +179,17 @@ layer_backward = define(
 def _differentiate(
     args: Sequence[Any], saved: Sequence[Tensor], dy: Tensor, wanted: Sequence[str]
 ) -> dict[str, Tensor]:
+    if "attn_scale" in wanted:
+        raise NotImplementedError("the fused layer has no gradient for attn_scale: export it with one that needs one")
     results = layer_backward(dy, *saved, [name in wanted for name in _TABLES], *args)
     names = "x", "input_norm", "uvqk_weight", "uvqk_bias", "output_norm", "output_weight", *_TABLES
     grads = dict(zip(names, results, strict=True))
-    grads["input_norm_weight"], grads["input_norm_bias"] = grads.pop("input_norm").unbind()
-    grads["output_norm_weight"], grads["output_norm_bias"] = grads.pop("output_norm").unbind()
+    if grads["input_norm"].numel():
+        grads["input_norm_weight"], grads["input_norm_bias"] = grads["input_norm"].unbind()
+    if grads["output_norm"].numel():
+        grads["output_norm_weight"], grads["output_norm_bias"] = grads["output_norm"].unbind()
+    if "output_bias" in wanted:
+        grads["output_bias"] = dy.sum(0)
     return grads
 
 
@@ -157,9 +197,14 @@ make_differentiable(layer, SCHEMA, _forward, _differentiate, "HSTULayer")
 pass_autograd_by(layer_backward)
 
 
-def run(x: Tensor, weights: Weights, heads: int, gate: Gate, recompute: bool, attention: dict[str, Any]) -> Tensor:
-    """Call the op. `attention` has fields of `Call`, and is used up."""
-    attention.update(zip(Weights._fields, weights, strict=True))
-    attention.update(x=x, heads=heads, recompute=recompute, norm_groups=gate.norm_groups)
-    attention.update(dropout_ratio=gate.dropout_ratio, output_dropout_seed=gate.seed)
-    return layer(*SCHEMA.encode(attention))[0]
+def run(x: Tensor, weights: Weights, form: Form, recompute: bool, fields: dict[str, Any]) -> Tensor:
+    """Call the op. `fields` has those of `Call`, and is used up."""
+    fields.update(zip(Weights._fields, weights, strict=True))
+    fields["x"], fields["recompute"], empty = x, recompute, None
+    for name in _MAY_BE_EMPTY:
+        if fields[name] is None:
+            fields[name] = empty = x.new_empty(0) if empty is None else empty
+    for name, value, default in zip(Form._fields, form, _FORM_DEFAULTS, strict=True):
+        if default is REQUIRED or value != default:  # each trailing argument takes time in the dispatcher
+            fields[name] = value
+    return layer(*SCHEMA.encode(fields))[0]

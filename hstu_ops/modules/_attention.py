@@ -20,6 +20,8 @@ Rows: Any = JaggedOrTensor  # pickled fx graphs import it by this name
 Device = torch.device | str | None
 
 _TABLE_STD = 0.02
+# A parent passes these only when they are given, so a subclass's forward need not know them.
+LATER_KEYWORDS = ("key_ranges", "max_seq_len", "attn_scale")
 
 
 class Served:
@@ -39,13 +41,16 @@ class Sequences(NamedTuple):
     context_lens: Tensor | None
     schedule: Schedule | None
     key_ranges: Jagged | Tensor | None = None  # pickled fx graphs give only the fields before it
+    max_seq_len: int | None = None
+    attn_scale: Jagged | Tensor | None = None
 
     def served(self) -> Attend | None:
         """The serving call's attention, if this is one."""
         if not isinstance(self.schedule, Served):
             return None
-        if self.key_ranges is not None:
-            raise ValueError("a hook or a wrapper cannot add key_ranges while serving: pass them to the stack's call")
+        for name in LATER_KEYWORDS:
+            if getattr(self, name) is not None:
+                raise ValueError(f"a hook or a wrapper cannot add {name} while serving: use the stack's keyword")
         return self.schedule.attend
 
 
@@ -97,13 +102,23 @@ class HSTUAttention(nn.Module):
         context_lens: Tensor | None = None,
         schedule: Schedule | None = None,
         key_ranges: Jagged | Tensor | None = None,
+        max_seq_len: int | None = None,
+        attn_scale: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Attend over q, k and v, each `[rows, heads, dim]` or `[rows, heads * dim]`. The result has v's form.
 
         The other arguments are those of `HSTULayer.forward`.
         """
         sequences = Sequences(
-            seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule, key_ranges
+            seq_offsets,
+            num_targets,
+            timestamps,
+            query_timestamps,
+            context_lens,
+            schedule,
+            key_ranges,
+            max_seq_len,
+            attn_scale,
         )
         return _attend(self.config, self.kernel, self.position_bias, self.time_bias, q, k, v, sequences)
 
@@ -126,7 +141,7 @@ def mha_keywords(
         query_times = None if given is None else _times("query_timestamps", given, rows)
         relative_bias = RelativeBias(position_bias, time_bias, key_times, query_times)
     keywords = {
-        "max_seq_len": config.max_seq_len,
+        "max_seq_len": config.max_seq_len if sequences.max_seq_len is None else sequences.max_seq_len,
         "alpha": config.alpha,
         "causal": config.causal,
         "num_targets": sequences.num_targets,
@@ -141,6 +156,8 @@ def mha_keywords(
     }
     if sequences.key_ranges is not None:
         keywords["key_ranges"] = values_of("key_ranges", sequences.key_ranges)
+    if sequences.attn_scale is not None:
+        keywords["attn_scale"] = values_of("attn_scale", sequences.attn_scale)
     return keywords
 
 

@@ -9,6 +9,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Self
 
+from hstu_ops._kernels.rowwise.operands import GATINGS, SILU_PLACES
+
 _POSITIVE = (
     "embedding_dim",
     "num_heads",
@@ -23,6 +25,7 @@ _POSITIVE = (
 _SIZES = ("embedding_dim", "num_heads", "hidden_dim", "attention_dim", "position_bias_len", "time_bias_buckets")
 _LARGEST = dict.fromkeys((*_SIZES, "num_layers"), 2**30) | {"max_seq_len": 2**63 - 1}
 _LARGEST_ALPHA = 9.2e9
+CHOICES = {"silu_on": SILU_PLACES, "gating": GATINGS}
 
 
 def _as_float(name: str, value: Real) -> float:
@@ -46,6 +49,12 @@ class HSTUConfig:
         position_bias_len: Learn a bias for each distance in rows below this. 0 is no position bias.
         time_bias_buckets: Learn a bias for this many logarithmic buckets of time. 0 is no time bias.
         bias_per_head: Give each head its own bias tables. Otherwise a layer's heads share them.
+        silu_on: Which of the projection's outputs pass a SiLU: "u", "uvqk" or "none".
+        gating: What the output projection takes, with `a` the attention's output. "concat" is `u`, `a` and
+            `u * norm(a)` side by side, "concat_normed" has `norm(a)` in the middle, and "product" is `u * norm(a)`.
+        input_norm_affine: Whether the norm of x has a weight and a bias. `output_norm_affine` is for that of `a`.
+        norm_eps: Added to the variance in both norms.
+        residual: Whether a layer adds its input to its output.
     """
 
     embedding_dim: int
@@ -66,6 +75,14 @@ class HSTUConfig:
     position_bias_len: int = 0
     time_bias_buckets: int = 0
     bias_per_head: bool = False
+    silu_on: str = "u"
+    gating: str = "concat"
+    uvqk_bias: bool = True
+    output_bias: bool = False
+    input_norm_affine: bool = True
+    output_norm_affine: bool = True
+    norm_eps: float = 1e-6
+    residual: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -73,6 +90,10 @@ class HSTUConfig:
             if field.type is bool:
                 if not isinstance(value, bool):
                     raise TypeError(f"{name} must be true or false, got {value!r}")
+            elif field.type is str:
+                if not isinstance(value, str) or value not in CHOICES[name]:
+                    error = ValueError if isinstance(value, str) else TypeError
+                    raise error(f"{name} must be one of {CHOICES[name]}, got {value!r}")
             elif field.type is int:
                 if isinstance(value, bool) or not isinstance(value, Integral):
                     raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -87,6 +108,8 @@ class HSTUConfig:
                 object.__setattr__(self, name, _as_float(name, value))
         if not 0 <= self.output_dropout_ratio < 1:
             raise ValueError(f"output_dropout_ratio must be in [0, 1), got {self.output_dropout_ratio}")
+        if not 1e-30 <= self.norm_eps <= 1e30:  # the norms add it in fp32, and a padding row has no variance
+            raise ValueError(f"norm_eps must be between 1e-30 and 1e30, got {self.norm_eps}")
         if not abs(self.alpha) <= _LARGEST_ALPHA:
             raise ValueError(f"attn_alpha must be finite and within +-{_LARGEST_ALPHA:g}, got {self.attn_alpha}")
 

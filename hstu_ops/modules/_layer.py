@@ -6,17 +6,26 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 from hstu_ops._functional import as_fields, hstu_mha
 from hstu_ops._kernels.registry import runs_on_triton
 from hstu_ops._kernels.rowwise import pytorch as pytorch_rowwise
-from hstu_ops._kernels.rowwise.operands import Gate, Weights
+from hstu_ops._kernels.rowwise.operands import Form, Weights, gated_parts
 from hstu_ops._ops import layer as fused
 from hstu_ops._ops.layer_body import Attend, layer_body
 from hstu_ops._private_apis.pytorch import has_hooks
 from hstu_ops._schedule import Schedule
-from hstu_ops.modules._attention import Device, HSTUAttention, JaggedOrTensor, Sequences, Served, mha_keywords
+from hstu_ops.modules._attention import (
+    LATER_KEYWORDS,
+    Device,
+    HSTUAttention,
+    JaggedOrTensor,
+    Sequences,
+    Served,
+    mha_keywords,
+)
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._wrappers import is_distributed, is_fsdp_unit, is_intercepted, without_compile
@@ -30,39 +39,47 @@ _UNFUSED = (
     "hstu_ops: layer.attention has a hook or a wrapper, so this layer runs the attention kernels between PyTorch ops, "
     "which is slower than its one fused op and keeps more for the backward. Hooks on the HSTULayer cost nothing."
 )
+_LEARNED_SCALE = (
+    "hstu_ops: attn_scale needs a gradient, so this layer runs the attention kernels between PyTorch ops, which is "
+    "slower than its one fused op. Detach a scale that is not learned."
+)
+_Side = tuple[Any, Any, Tensor, Any]  # a norm's weight and bias, a matrix, and its bias
 
 
 class _NormAndMatrix(nn.Module):
-    """The parameters of one side of a layer. The matrix is `[inputs, outputs]`.
+    """The parameters of one side of a layer. The matrix is `[inputs, outputs]`. Those that it lacks are None.
 
     Calling it returns them, so a hook can compute or replace them, as pruning does, and the layer stays one op.
     """
 
-    def __init__(self, norm_size: int, inputs: int, outputs: int, *, bias: bool, **factory: Any) -> None:
+    def __init__(
+        self, norm_size: int, inputs: int, outputs: int, *, affine: bool = True, bias: bool, **factory: Any
+    ) -> None:
         super().__init__()
-        self.norm_weight = nn.Parameter(torch.empty(norm_size, **factory))
-        self.norm_bias = nn.Parameter(torch.empty(norm_size, **factory))
+        self.norm_weight = nn.Parameter(torch.empty(norm_size, **factory)) if affine else None
+        self.norm_bias = nn.Parameter(torch.empty(norm_size, **factory)) if affine else None
         self.weight = nn.Parameter(torch.empty(inputs, outputs, **factory))
         self.register_parameter("bias", nn.Parameter(torch.empty(outputs, **factory)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.ones_(self.norm_weight)
-        nn.init.zeros_(self.norm_bias)
+        if self.norm_weight is not None and self.norm_bias is not None:
+            nn.init.ones_(self.norm_weight)
+            nn.init.zeros_(self.norm_bias)
         nn.init.xavier_uniform_(self.weight)
         if (bias := getattr(self, "bias", None)) is not None:
             nn.init.zeros_(bias)
 
-    def forward(self) -> tuple[Tensor, Tensor, Tensor, Any]:
+    def forward(self) -> _Side:
         return self.norm_weight, self.norm_bias, self.weight, getattr(self, "bias", None)  # older pickles have none
 
-    def read(self) -> tuple[Tensor, Tensor, Tensor, Any]:
+    def read(self) -> _Side:
         """Call it, but only pay for PyTorch's call if there is a hook."""
         return self() if has_hooks(self) else self.forward()
 
 
 class HSTULayer(nn.Module):
-    """One layer of `config`, whatever its `num_layers`:
+    """One layer of `config`, whatever its `num_layers`. With the switches at their defaults it is:
 
         u, v, q, k = split(layer_norm(x) @ W_uvqk + b_uvqk)
         a = hstu_mha(q, k, v)
@@ -90,9 +107,13 @@ class HSTULayer(nn.Module):
         self.recompute = recompute
         width, heads = config.embedding_dim, config.num_heads
         u_width, qk_width = heads * config.hidden_dim, heads * config.attention_dim
-        self.projection = _NormAndMatrix(width, width, 2 * (u_width + qk_width), bias=True, **factory)
-        norm_size = heads if config.use_group_norm else u_width
-        self.output = _NormAndMatrix(norm_size, 3 * u_width, width, bias=False, **factory)
+        self.projection = _NormAndMatrix(
+            width, width, 2 * (u_width + qk_width), affine=config.input_norm_affine, bias=config.uvqk_bias, **factory
+        )
+        norm_size, gated_width = heads if config.use_group_norm else u_width, gated_parts(config.gating) * u_width
+        self.output = _NormAndMatrix(
+            norm_size, gated_width, width, affine=config.output_norm_affine, bias=config.output_bias, **factory
+        )
 
     def reset_parameters(self) -> None:
         for part in self.attention, self.projection, self.output:
@@ -109,10 +130,20 @@ class HSTULayer(nn.Module):
         context_lens: Tensor | None = None,
         schedule: Schedule | None = None,
         key_ranges: Jagged | Tensor | None = None,
+        max_seq_len: int | None = None,
+        attn_scale: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """As `HSTUStack.forward`. `schedule` comes from `build_schedule`, to share that work between layers."""
         sequences = Sequences(
-            seq_offsets, num_targets, timestamps, query_timestamps, context_lens, schedule, key_ranges
+            seq_offsets,
+            num_targets,
+            timestamps,
+            query_timestamps,
+            context_lens,
+            schedule,
+            key_ranges,
+            max_seq_len,
+            attn_scale,
         )
         return _run(self.attention, self.projection, self.output, self.recompute, x, sequences)
 
@@ -124,7 +155,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _read(name: str, side: Any) -> tuple[Tensor, Tensor, Tensor, Any]:
+def _read(name: str, side: Any) -> _Side:
     if type(side) is not _NormAndMatrix and not _passes_weights_on(side):
         raise TypeError(
             f"layer.{name} only holds weights, which the layer uses after its call, so it cannot be a "
@@ -148,31 +179,43 @@ def _passes_weights_on(side: nn.Module) -> bool:
 
 def _weights(config: HSTUConfig, projection: _NormAndMatrix, output: _NormAndMatrix, dtype: torch.dtype) -> Weights:
     input_norm_weight, input_norm_bias, uvqk_weight, uvqk_bias = _read("projection", projection)
-    norm_weight, norm_bias, output_weight, _ = _read("output", output)
-    if config.use_group_norm:
+    norm_weight, norm_bias, output_weight, output_bias = _read("output", output)
+    if config.use_group_norm and norm_weight is not None:
         norm_weight, norm_bias = (
             each[:, None].expand(-1, config.hidden_dim).flatten() for each in (norm_weight, norm_bias)
         )
     if uvqk_weight.dtype != dtype == torch.float32 and not torch.compiler.is_compiling() and is_distributed():
         warnings.warn(_UNCAST, stacklevel=2)
-    uvqk = uvqk_weight.to(dtype), uvqk_bias.to(dtype)
-    return Weights(input_norm_weight, input_norm_bias, *uvqk, norm_weight, norm_bias, output_weight.to(dtype))
+    uvqk_weight, uvqk_bias, output_weight, output_bias = [
+        each if each is None or each.dtype == dtype else each.to(dtype)
+        for each in (uvqk_weight, uvqk_bias, output_weight, output_bias)
+    ]
+    return Weights(
+        input_norm_weight, input_norm_bias, uvqk_weight, uvqk_bias, norm_weight, norm_bias, output_weight, output_bias
+    )
 
 
-def _run_in_pytorch(
-    x: Tensor, weights: Weights, heads: int, groups: int, dropout_ratio: float, keywords: dict[str, Any]
-) -> Tensor:
+def _run_in_pytorch(x: Tensor, weights: Weights, form: Form, keywords: dict[str, Any]) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return hstu_mha(q=q, k=k, v=v, **keywords)
 
-    return layer_body(pytorch_rowwise, x, weights, heads, Gate(groups, dropout_ratio), attend).y
+    return layer_body(pytorch_rowwise, x, weights, form, attend).y
 
 
-def _norm_groups(config: HSTUConfig) -> int:
-    return config.num_heads if config.use_group_norm else 1
+def _form(config: HSTUConfig, dropout_ratio: float = 0.0, seed: Tensor | None = None) -> Form:
+    heads = config.num_heads
+    groups = heads if config.use_group_norm else 1
+    return Form(heads, groups, dropout_ratio, seed, config.silu_on, config.gating, config.norm_eps, config.residual)
 
 
-def checked_rows(config: HSTUConfig, projection: _NormAndMatrix, given: Any) -> Tensor:
+def device_of(side: _NormAndMatrix) -> torch.device:
+    """Without reading a parametrized matrix, which would run its parametrization."""
+    if side.norm_bias is not None:
+        return side.norm_bias.device
+    return next(side.parameters()).device if parametrize.is_parametrized(side) else side.weight.device
+
+
+def checked_rows(config: HSTUConfig, device: torch.device, given: Any) -> Tensor:
     """The values of a layer's input."""
     x = values_of("x", given)
     if x.dim() == 1 and x.shape[0] == 0:  # the values of JaggedTensor.empty()
@@ -181,7 +224,7 @@ def checked_rows(config: HSTUConfig, projection: _NormAndMatrix, given: Any) -> 
         raise ValueError(f"x must be [rows, {config.embedding_dim}] (embedding_dim), got {list(x.shape)}")
     if not x.is_floating_point():
         raise TypeError(f"x must hold embeddings, of a floating dtype, got {x.dtype}")
-    if x.device != (device := projection.norm_bias.device):  # reading the matrix would run its parametrization
+    if x.device != device:
         raise ValueError(f"x is on {x.device}, but the layer is on {device}")
     return x
 
@@ -190,8 +233,9 @@ def _call(module: nn.Module, rows: tuple[Tensor, ...], sequences: Sequences) -> 
     """Call a layer or an attention with the arguments that its parent always gives it."""
     keywords = dict(zip(Sequences._fields, sequences, strict=True))
     num_targets = keywords.pop("num_targets")
-    if sequences.key_ranges is None:  # a subclass's forward need not know the keyword
-        del keywords["key_ranges"]
+    for name in LATER_KEYWORDS:
+        if keywords[name] is None:
+            del keywords[name]
     return module(*rows, num_targets, **keywords)
 
 
@@ -230,7 +274,7 @@ def _serve(
     rowwise: Any = pytorch_rowwise
     if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
         rowwise = fused.triton_rowwise()
-    return layer_body(rowwise, x, weights, config.num_heads, Gate(_norm_groups(config)), attend).y
+    return layer_body(rowwise, x, weights, _form(config), attend).y
 
 
 def _run(
@@ -245,31 +289,35 @@ def _run(
         return _serve(attention, projection, output, given, served)
     config = attention.config
     weights = _weights(config, projection, output, compute_dtype(values_of("x", given)))
-    x = checked_rows(config, projection, given)
+    x = checked_rows(config, weights.uvqk_weight.device, given)
     offsets = offsets_for("x", given, sequences.seq_offsets)
-    heads, groups = config.num_heads, _norm_groups(config)
     dropout_ratio = config.output_dropout_ratio if output.training else 0.0
+    is_fused = runs_on_triton(attention.kernel, x.device, x.dtype)
 
     if is_intercepted(attention, HSTUAttention.forward):
-        if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
+        if is_fused and not torch.compiler.is_compiling():
             warnings.warn(_UNFUSED, stacklevel=2)
         attend = _calling(attention, Sequences(offsets, *sequences[1:]))
-        return with_values(given, layer_body(pytorch_rowwise, x, weights, heads, Gate(groups, dropout_ratio), attend).y)
+        return with_values(given, layer_body(pytorch_rowwise, x, weights, _form(config, dropout_ratio), attend).y)
 
     keywords = mha_keywords(
         config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
     )
     keywords["seq_offsets"] = offsets
-    if runs_on_triton(attention.kernel, x.device, x.dtype):
-        # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
-        seed = torch.randint(2**62, (1,), device=x.device) if dropout_ratio > 0 else None
-        gate = Gate(groups, dropout_ratio, seed)
-        y = fused.run(x, weights, heads, gate, recompute, as_fields(keywords, x))
+    if is_fused and "attn_scale" in keywords and keywords["attn_scale"].requires_grad and torch.is_grad_enabled():
+        is_fused = False
+        if not torch.compiler.is_compiling():
+            warnings.warn(_LEARNED_SCALE, stacklevel=2)
+    # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
+    seed = torch.randint(2**62, (1,), device=x.device) if is_fused and dropout_ratio > 0 else None
+    form = _form(config, dropout_ratio, seed)
+    if is_fused:
+        y = fused.run(x, weights, form, recompute, as_fields(keywords, x))
     elif recompute and torch.is_grad_enabled() and not x.is_meta and not torch.compiler.is_compiling():
         # The compiler chooses for itself what to keep, and fails on a checkpoint that reads dynamic floats.
-        y = checkpoint(_run_in_pytorch, x, weights, heads, groups, dropout_ratio, keywords, use_reentrant=False)
+        y = checkpoint(_run_in_pytorch, x, weights, form, keywords, use_reentrant=False)
     else:
-        y = _run_in_pytorch(x, weights, heads, groups, dropout_ratio, keywords)
+        y = _run_in_pytorch(x, weights, form, keywords)
     return with_values(given, y)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hstu_ops._schedule import Schedule
 from hstu_ops.modules import _state
-from hstu_ops.modules._attention import Device, JaggedOrTensor, Sequences, mask_of, shared_schedule
+from hstu_ops.modules._attention import LATER_KEYWORDS, Device, JaggedOrTensor, Sequences, mask_of, shared_schedule
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
@@ -58,6 +58,8 @@ class HSTUStack(nn.Module):
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
         key_ranges: Jagged | Tensor | None = None,
+        max_seq_len: int | None = None,
+        attn_scale: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Return x after every layer, in x's form and dtype.
 
@@ -69,13 +71,21 @@ class HSTUStack(nn.Module):
             query_timestamps: Each row's time as a query. By default, its timestamp.
             context_lens: `[batch]`. Replaces the config's `contextual_seq_len` with one for each sequence.
             key_ranges: `[rows, R, 2]`, plain or jagged, as for `hstu_mha`. They narrow the config's mask.
+            max_seq_len: This call's divisor, in place of the config's.
+            attn_scale: Replaces `1 / max_seq_len`: 0-d, or one value for each row, plain or jagged.
         """
-        if isinstance(key_ranges, torch.fx.Proxy) and not all(map(_takes_key_ranges, self.layers)):
-            x, key_ranges = _without_ranges(x, key_ranges), None  # a proxy may stand for None
+        later = {}
+        for name, value in zip(LATER_KEYWORDS, (key_ranges, max_seq_len, attn_scale), strict=True):
+            if isinstance(value, torch.fx.Proxy) and not all(_takes(layer, name) for layer in self.layers):
+                x = _without_keyword(x, value, name)  # a proxy may stand for None
+            elif value is not None:
+                later[name] = value
+        key_ranges = later.get("key_ranges")
         mask = None if key_ranges is None else mask_of(self.config)
         batch = _prepare(x, seq_offsets, num_targets, self.config.contextual_seq_len, context_lens, key_ranges, mask)
-        # A subclass's forward need not know the keyword.
-        values, ranges = batch[0], {} if key_ranges is None else {"key_ranges": batch[3]}
+        values = batch[0]
+        if key_ranges is not None:
+            later["key_ranges"] = batch[3]
         for layer in self.layers:
             values = layer(
                 values,
@@ -85,7 +95,7 @@ class HSTUStack(nn.Module):
                 query_timestamps=query_timestamps,
                 context_lens=context_lens,
                 schedule=batch[2],
-                **ranges,
+                **later,
             )
         return with_values(x, values)
 
@@ -100,14 +110,19 @@ class HSTUStack(nn.Module):
         query_timestamps: Jagged | Tensor | None = None,
         context_lens: Tensor | None = None,
         key_ranges: Jagged | Tensor | None = None,
+        max_seq_len: int | None = None,
+        attn_scale: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Cache the histories of new users, one for each sequence of x, and return what `forward` does.
 
         This, `append` and `score_candidates` run without gradients and without dropout. If one raises, the cache
         holds what it did before. The other arguments are those of `forward`. `key_ranges` have a row for each row of
         x, and count from the start of the user's history. All calls on one cache must give them, or none.
+        The cached rows depend on the divisor too, so they must all give the same one, or an `attn_scale` for each row.
         """
-        new = Sequences(seq_offsets, None, timestamps, query_timestamps, context_lens, None, key_ranges)
+        new = Sequences(
+            seq_offsets, None, timestamps, query_timestamps, context_lens, None, key_ranges, max_seq_len, attn_scale
+        )
         return self._serve(lambda rows: _calls.extend(self, cache, users, rows, new, is_prefill=True), x)
 
     def append(
@@ -120,13 +135,17 @@ class HSTUStack(nn.Module):
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
         key_ranges: Jagged | Tensor | None = None,
+        max_seq_len: int | None = None,
+        attn_scale: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Add rows to cached histories, and return those rows of `forward` over the whole histories.
 
         Raises ValueError where the rows already cached would change: in a stack of several layers, with context rows
         or with `min_full_attn_seq_len` and a window.
         """
-        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None, key_ranges)
+        new = Sequences(
+            seq_offsets, None, timestamps, query_timestamps, None, None, key_ranges, max_seq_len, attn_scale
+        )
         return self._serve(lambda rows: _calls.extend(self, cache, users, rows, new, is_prefill=False), x)
 
     def score_candidates(
@@ -138,12 +157,16 @@ class HSTUStack(nn.Module):
         timestamps: Jagged | Tensor | None = None,
         query_timestamps: Jagged | Tensor | None = None,
         key_ranges: Jagged | Tensor | None = None,
+        max_seq_len: int | None = None,
+        attn_scale: Jagged | Tensor | None = None,
     ) -> JaggedOrTensor:
         """Return what `forward` gives for x as the targets after the histories in `cache.snapshot(users)`.
 
         It only reads the cache, and never syncs, so it can be captured, compiled and exported.
         """
-        new = Sequences(seq_offsets, None, timestamps, query_timestamps, None, None, key_ranges)
+        new = Sequences(
+            seq_offsets, None, timestamps, query_timestamps, None, None, key_ranges, max_seq_len, attn_scale
+        )
         return self._serve(lambda rows: _calls.score(self, snapshot, rows, new), x)
 
     def _serve(self, call: Callable[[Any], Any], x: Any) -> Any:
@@ -179,20 +202,20 @@ def _prepare(
     return values, offsets, *shared_schedule(offsets, values.shape[0], num_targets, contexts, key_ranges, mask)
 
 
-def _takes_key_ranges(layer: nn.Module) -> bool:
+def _takes(layer: nn.Module, keyword: str) -> bool:
     """Whether the layer does, and any that it wraps."""
     specs = (
         inspect.getfullargspec(each.forward) for each in layer.modules() if each is layer or isinstance(each, HSTULayer)
     )
-    return all(spec.varkw or "key_ranges" in spec.args + spec.kwonlyargs for spec in specs)
+    return all(spec.varkw or keyword in spec.args + spec.kwonlyargs for spec in specs)
 
 
-def _without_ranges(x: Any, key_ranges: Any) -> Any:
-    if key_ranges is not None:
-        raise TypeError("key_ranges cannot reach a layer whose forward lacks that keyword: add it, and trace again")
+def _without_keyword(x: Any, value: Any, keyword: str = "key_ranges") -> Any:
+    if value is not None:
+        raise TypeError(f"{keyword} cannot reach a layer whose forward lacks that keyword: add it, and trace again")
     return x
 
 
 torch.fx.wrap("_prepare")
-torch.fx.wrap("_without_ranges")
+torch.fx.wrap("_without_keyword")
 torch.fx.wrap("with_values")

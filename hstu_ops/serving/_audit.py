@@ -14,16 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hstu_ops import _checks
 from hstu_ops._kernels.registry import runs_on_triton
+from hstu_ops.modules._attention import Sequences
 from hstu_ops.modules._config import HSTUConfig
+from hstu_ops.modules._jagged_tensor import values_of
+from hstu_ops.modules._state import SWITCHES, switch_code
 from hstu_ops.serving import _versions
-from hstu_ops.serving._page_pool import BLANK_PAGE
+from hstu_ops.serving._page_pool import BLANK_PAGE, Usage
 from hstu_ops.serving._snapshot import CacheSnapshot
 
 PARTS = 256  # a layer's checksum comes as this many terms, so that no program waits for another
 COLUMNS = 1024  # a word's factor is that of its row times that of its column
 
-_SETTINGS = tuple(field.name for field in dataclasses.fields(HSTUConfig) if field.type in (int, bool))
+_SETTINGS = tuple(
+    field.name for field in dataclasses.fields(HSTUConfig) if field.type in (int, bool) or field.name in SWITCHES
+)
 _REFILL = "call cache.free(cache.users()) and prefill again"
 
 
@@ -42,19 +48,46 @@ def ranges_differ(has_ranges: bool) -> ValueError:
     )
 
 
+def usage_of(config: HSTUConfig, new: Sequences) -> Usage:
+    has_ranges = new.key_ranges is not None
+    if config.num_layers == 1:  # whose k and v come before any attention
+        return Usage(has_ranges, config.max_seq_len)
+    if new.attn_scale is not None:
+        scale = values_of("attn_scale", new.attn_scale)
+        return Usage(has_ranges, -1) if scale.ndim else Usage(has_ranges, 0, scale.to(torch.float32, copy=True))
+    divisor = config.max_seq_len if new.max_seq_len is None else _checks.as_integer("max_seq_len", new.max_seq_len)
+    return Usage(has_ranges, divisor)
+
+
+def check_usage(filled: Usage, given: Usage) -> None:
+    """Raise unless a call may add to the rows that calls of the first kind made. It waits for the device."""
+    if filled.has_ranges != given.has_ranges:
+        raise ranges_differ(given.has_ranges)
+    if _divisor_text(filled) != _divisor_text(given):
+        raise ValueError(
+            f"the cache was filled with {_divisor_text(filled)}, and its rows depend on that, but this call has "
+            f"{_divisor_text(given)}: give every call the same, or give every call an attn_scale for each row"
+        )
+
+
+def _divisor_text(usage: Usage) -> str:
+    if usage.attn_scale is not None:
+        return f"attn_scale={usage.attn_scale.item()}"
+    return "an attn_scale for each row" if usage.max_seq_len < 0 else f"max_seq_len={usage.max_seq_len}"
+
+
 def layer_checksum(layer: Any, index: int) -> Tensor:
     """Call it while the layer runs, which is when FSDP has gathered its weights."""
     return torch.ops.hstu_ops.checksum.default(_stored(layer), index, layer.attention.kernel)
 
 
-def stack_checksum(config: HSTUConfig, has_ranges: bool, layer_checksums: Sequence[Tensor]) -> int:
+def stack_checksum(stack: Any, usage: Usage, layer_checksums: Sequence[Tensor]) -> int:
     """What the blank page's version holds. It waits for the device."""
-    return int(
-        _total(torch.cat(list(layer_checksums)), _config_key(tuple(_settings(config, has_ranges)), config.alpha))
-    )
+    parts, settings, alpha = _describe(stack, usage, layer_checksums)
+    return int(_total(parts, _config_key(tuple(settings), alpha)))
 
 
-def checksum_at_rest(stack: Any, has_ranges: bool) -> int | None:
+def checksum_at_rest(stack: Any, usage: Usage) -> int | None:
     """The stack's checksum between calls, or None if its weights are sharded or off the device then."""
     checksums = []
     for index, layer in enumerate(stack.layers):
@@ -63,13 +96,12 @@ def checksum_at_rest(stack: Any, has_ranges: bool) -> int | None:
         if is_flattened or any(type(each) not in (Tensor, nn.Parameter) or each.is_meta for each in tensors):
             return None
         checksums.append(_checksum(tensors, index, layer.attention.kernel))
-    return stack_checksum(stack.config, has_ranges, checksums)
+    return stack_checksum(stack, usage, checksums)
 
 
-def is_refused(stack: Any, has_ranges: bool, snapshot: CacheSnapshot, layer_checksums: Sequence[Tensor]) -> Tensor:
+def is_refused(stack: Any, usage: Usage, snapshot: CacheSnapshot, layer_checksums: Sequence[Tensor]) -> Tensor:
     """Whether these weights must not score this snapshot. On a CPU it raises instead, with the cause."""
-    config, kernel = stack.config, stack.layers[0].attention.kernel
-    stack_parts = torch.cat(list(layer_checksums)), _settings(config, has_ranges), config.alpha
+    stack_parts, kernel = _describe(stack, usage, layer_checksums), stack.layers[0].attention.kernel
     return torch.ops.hstu_ops.audit.default(*snapshot[3:], snapshot.k.shape[2], *stack_parts, kernel)
 
 
@@ -83,10 +115,18 @@ def _stored(layer: nn.Module) -> list[Tensor]:
     return [*layer.parameters(), *layer.buffers()]
 
 
-def _settings(config: HSTUConfig, has_ranges: bool) -> list[int]:
-    """With alpha, all that a result depends on. Key ranges negate the first, as later places are for new fields."""
-    width, *others = [min(int(getattr(config, name)), 2**62) for name in _SETTINGS]
-    return [-width if has_ranges else width, *others]
+def _describe(stack: Any, usage: Usage, layer_checksums: Sequence[Tensor]) -> tuple[Tensor, list[int], float]:
+    """All that a result depends on: the checksums, the settings and alpha."""
+    config, parts = stack.config, list(layer_checksums)
+    if usage.attn_scale is not None:  # which counts as the weight of one more layer
+        kernel = stack.layers[0].attention.kernel
+        parts.append(torch.ops.hstu_ops.checksum.default([usage.attn_scale], len(parts), kernel))
+    values = {name: getattr(config, name) for name in _SETTINGS} | {"max_seq_len": usage.max_seq_len}
+    width, *others = [
+        switch_code(name, value) if name in SWITCHES else min(int(value), 2**62) for name, value in values.items()
+    ]
+    # Key ranges negate the first, as later places are for new fields.
+    return torch.cat(parts), [-width if usage.has_ranges else width, *others], config.alpha
 
 
 @functools.lru_cache(maxsize=64)
@@ -163,8 +203,9 @@ def _audit(*arguments: Any) -> Tensor:
             if filler == _total(parts, _config_key((-settings[0], *settings[1:]), alpha)):
                 raise ranges_differ(settings[0] < 0)
             raise StaleWeightsError(
-                "the snapshot's rows were made by another stack or config, or this stack's weights changed since: "
-                f"score with the stack that filled the cache, or {_REFILL}"
+                "the snapshot's rows were made by another stack or config, or with another max_seq_len or "
+                "attn_scale, or this stack's weights changed since: score with the stack that filled the cache, "
+                f"or {_REFILL}"
             )
     return is_damaged | is_stale | is_foreign
 

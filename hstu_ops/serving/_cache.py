@@ -15,7 +15,7 @@ from hstu_ops.modules._attention import Device
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.serving import _audit
 from hstu_ops.serving._append import Append, NewRows
-from hstu_ops.serving._page_pool import BLANK_PAGE, Filler, History, PagePool
+from hstu_ops.serving._page_pool import BLANK_PAGE, Filler, History, PagePool, Usage
 from hstu_ops.serving._snapshot import CacheSnapshot
 from hstu_ops.serving._versions import NO_STACK
 
@@ -155,18 +155,17 @@ class PagedKVCache:
             self._indices(history.length and (history.length - 1) % self.page_size + 1 for history in histories),
         )
 
-    def _accept(self, stack: nn.Module, checksum: int, has_ranges: bool) -> None:
+    def _accept(self, stack: nn.Module, checksum: int, usage: Usage) -> None:
         """Cached rows are right only for the model that made them. Call it before an append is committed."""
         filler = self._pool.filler()
         if filler is None:
-            is_at_rest = _audit.checksum_at_rest(stack, has_ranges) == checksum
-            filler = self._pool.filler(Filler(stack, checksum, is_at_rest, has_ranges))
+            is_at_rest = _audit.checksum_at_rest(stack, usage) == checksum
+            filler = self._pool.filler(Filler(stack, checksum, is_at_rest, usage))
         assert filler is not None
         if filler.stack is not stack:
             raise ValueError("the cache holds the rows of another stack: give each stack its own")
-        if filler.has_ranges != has_ranges:
-            raise _audit.ranges_differ(has_ranges)
         if filler.checksum != checksum:
+            _audit.check_usage(filler.usage, usage)
             raise _audit.weights_changed()
 
     def _checksum(self, verify: bool) -> int:
@@ -174,7 +173,7 @@ class PagedKVCache:
         if (filler := self._pool.filler()) is None:
             return NO_STACK
         can_verify = verify and filler.has_weights_at_rest
-        if can_verify and _audit.checksum_at_rest(filler.stack, filler.has_ranges) not in (None, filler.checksum):
+        if can_verify and _audit.checksum_at_rest(filler.stack, filler.usage) not in (None, filler.checksum):
             raise _audit.weights_changed()
         return filler.checksum
 

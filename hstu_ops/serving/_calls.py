@@ -61,7 +61,7 @@ def _attend_to_pages(layer: Any, index: int, new: Sequences, whole: _Whole, q: T
 
 def _read_input(stack: Any, given: Any, new: Sequences, cached: Tensor) -> tuple[Tensor, Tensor]:
     """The rows and their offsets, checked against the stack and the cache's k."""
-    x = _layer.checked_rows(stack.config, stack.layers[0].projection, given)
+    x = _layer.checked_rows(stack.config, _layer.device_of(stack.layers[0].projection), given)
     offsets = offsets_for("x", given, new.seq_offsets)
     _checks.check_are_tensors({"seq_offsets": offsets})
     _checks.check_are_tensors({"context_lens": new.context_lens}, optional=True)
@@ -154,8 +154,8 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
             return _attend_to_pages(layer, index, new, whole, q, k, v)
 
         x, checksums = _run_layers(stack, x, attend)
-        has_ranges = new.key_ranges is not None
-        cache._accept(stack, _audit.stack_checksum(config, has_ranges, checksums), has_ranges)
+        usage = _audit.usage_of(config, new)
+        cache._accept(stack, _audit.stack_checksum(stack, usage, checksums), usage)
         return with_values(given, x)
 
 
@@ -189,5 +189,5 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
         return _attend_to_pages(layer, index, new, whole, q, k, v)
 
     x, checksums = _run_layers(stack, x, attend)
-    is_refused = _audit.is_refused(stack, new.key_ranges is not None, snapshot, checksums)
+    is_refused = _audit.is_refused(stack, _audit.usage_of(config, new), snapshot, checksums)
     return with_values(given, x.masked_fill_(is_refused, torch.nan))

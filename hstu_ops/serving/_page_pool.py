@@ -40,13 +40,21 @@ class Growth(NamedTuple):
         return self.after.pages[len(self.before.pages) :]
 
 
+class Usage(NamedTuple):
+    """What the calls on one cache must agree on, as the cached rows depend on it."""
+
+    has_ranges: bool
+    max_seq_len: int  # the divisor; 0 with an attn_scale, or -1 if that has a value for each row
+    attn_scale: Any = None  # a 0-d one, in fp32
+
+
 class Filler(NamedTuple):
     """The stack that made the cached rows."""
 
     stack: Any
     checksum: int
     has_weights_at_rest: bool  # False if a wrapper, such as FSDP, lends them only during a call
-    has_ranges: bool
+    usage: Usage
 
 
 class _Change(NamedTuple):

@@ -22,16 +22,17 @@ def compile_for_every_target():
     """Turns launches into compiles, so it needs a process of its own, without the interpreter."""
     from bench.offline import compiling_for
     from hstu_ops._kernels.rowwise import plan as rowwise
-    from hstu_ops._kernels.rowwise.operands import Gate, Weights
+    from hstu_ops._kernels.rowwise.operands import Form, Weights
 
     for target, (width, groups, dtype, drops) in LAYERS.items():
         x = torch.zeros(64, width, dtype=dtype)
         weights = Weights(*[x[0]] * len(Weights._fields))
-        gate = Gate(groups, 0.1, torch.tensor([1]) if drops else None)
+        weights = weights._replace(output_weight=x.new_zeros(3 * width, 1))
+        form = Form(groups, groups, 0.1, torch.tensor([1]) if drops else None)
         with compiling_for(target) as kernels:
-            rowwise.normalize_backward(rowwise.normalize(x, weights), x, x, weights)
-            gated = rowwise.apply_gate(x, x, weights, gate)
-            rowwise.gate_backward(gated, x, x, x, weights, gate)
+            rowwise.normalize_backward(rowwise.normalize(x, weights, form), x, x, weights, form)
+            gated = rowwise.apply_gate(x, x, weights, form)
+            rowwise.gate_backward(gated, x, x, x, weights, form)
         print(*(kernel.metadata.shared for kernel in kernels))
 
 

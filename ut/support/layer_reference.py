@@ -71,18 +71,20 @@ def expect(stack, batch, dropout_factor=1.0):
     return differentiate(specification, parameters, batch | {"x": batch["x"].detach().double().requires_grad_()})
 
 
-def serve(stack, forward=None, dtype=torch.float32):
+def serve(stack, forward=None, dtype=torch.float32, **keywords):
     """Eight rows of one user through prefill, append and score_candidates; and the same from one forward call."""
     batch, cache = make_batch([8], dtype=dtype), PagedKVCache(stack.config, 4, 4, device=DEVICE, dtype=dtype)
 
     def rows(start, stop):
         offsets = torch.tensor([0, stop - start], device=DEVICE)
-        return {"x": batch["x"][start:stop], "seq_offsets": offsets, "timestamps": batch["timestamps"][start:stop]}
+        by_row = {"x": batch["x"], "timestamps": batch["timestamps"], **keywords}
+        own = {name: each[start:stop] for name, each in by_row.items() if torch.is_tensor(each) and each.ndim}
+        return keywords | own | {"seq_offsets": offsets}
 
     served = [stack.prefill(cache, [0], **rows(0, 4)), stack.append(cache, [0], **rows(4, 6))]
     served.append(stack.score_candidates(cache.snapshot([0]), **rows(6, 8)))
     with torch.no_grad():
-        return {"y": torch.cat(served)}, {"y": (forward or stack)(**batch)}
+        return {"y": torch.cat(served)}, {"y": (forward or stack)(**batch, **keywords)}
 
 
 def relative_errors(results, expected):
@@ -106,13 +108,16 @@ def _layer(
     query_timestamps=None,
     context_lens=None,
     key_ranges=None,
+    max_seq_len=None,
+    attn_scale=None,
 ):
     heads, v_width, qk_width = c.num_heads, c.num_heads * c.hidden_dim, c.num_heads * c.attention_dim
-    normed = functional.layer_norm(x, x.shape[1:], p["projection.norm_weight"], p["projection.norm_bias"], 1e-6)
-    u, v, q, k = (normed @ p["projection.weight"] + p["projection.bias"]).split([v_width] * 2 + [qk_width] * 2, 1)
-    u = functional.silu(u)
+    normed = functional.layer_norm(x, x.shape[1:], *_norm_parameters(p, "projection", c.input_norm_affine), c.norm_eps)
+    uvqk = normed @ p["projection.weight"] + (p["projection.bias"] if c.uvqk_bias else 0)
+    u, v, q, k = (functional.silu(uvqk) if c.silu_on == "uvqk" else uvqk).split([v_width] * 2 + [qk_width] * 2, 1)
+    u = functional.silu(u) if c.silu_on == "u" else u
     a = reference_hstu_mha(
-        c.max_seq_len,
+        max_seq_len or c.max_seq_len,
         c.attn_alpha or c.attention_dim**-0.5,
         *(each.unflatten(1, (heads, -1)) for each in (q, k, v)),
         seq_offsets,
@@ -124,13 +129,21 @@ def _layer(
         global_prefix_len=c.global_prefix_len,
         target_group_size=c.target_group_size,
         key_ranges=key_ranges,
+        attn_scale=attn_scale,
         relative_bias=RelativeBias(
             p.get("attention.position_bias"), p.get("attention.time_bias"), timestamps, query_timestamps
         ),
     )
-    affine = p["output.norm_weight"], p["output.norm_bias"]
+    affine = _norm_parameters(p, "output", c.output_norm_affine)
     if c.use_group_norm:
-        norm = functional.group_norm(a, heads, *affine, 1e-6)
+        norm = functional.group_norm(a, heads, *affine, c.norm_eps)
     else:
-        norm = functional.layer_norm(a.flatten(1), [v_width], *affine, 1e-6)
-    return x + (torch.cat([u, a.flatten(1), u * norm.flatten(1)], 1) * dropout_factor) @ p["output.weight"]
+        norm = functional.layer_norm(a.flatten(1), [v_width], *affine, c.norm_eps)
+    a, norm = a.flatten(1), norm.flatten(1)
+    parts = {"concat": [u, a, u * norm], "concat_normed": [u, norm, u * norm], "product": [u * norm]}[c.gating]
+    y = (torch.cat(parts, 1) * dropout_factor) @ p["output.weight"] + (p["output.bias"] if c.output_bias else 0)
+    return x + y if c.residual else y
+
+
+def _norm_parameters(p, side, is_affine):
+    return (p[f"{side}.norm_weight"], p[f"{side}.norm_bias"]) if is_affine else (None, None)

@@ -1,7 +1,8 @@
 """Triton kernels for all that a layer does row by row, each in one pass over memory.
 
 A program takes tiles of BLOCK_M rows by one normalised group of WIDTH columns, padded to BLOCK_D. The backward kernels
-work the mean, the variance and the dropout draw out again, so the forward saves none of them.
+work the mean, the variance and the dropout draw out again, so the forward saves none of them. A norm without
+parameters has None for them and for their sums.
 """
 
 import triton
@@ -9,12 +10,9 @@ import triton.language as tl
 
 from hstu_ops._kernels.runtime.launcher import kernel
 
-from .operands import NORM_EPS
-
 DRAW_BITS = 16
 DRAWS_PER_CALL = 8  # one Philox call gives 128 bits
 
-_EPS = tl.constexpr(NORM_EPS)
 _DRAWS_PER_CALL = tl.constexpr(DRAWS_PER_CALL)
 _PHILOX_ROUNDS = tl.constexpr(7)  # the fewest that pass BigCrush (Salmon et al., 2011)
 
@@ -53,10 +51,22 @@ def _store_partial_sums(
 
 
 @triton.jit
-def _standardize(values: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _standardize(
+    values: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     centered = tl.where(inside, values - tl.sum(values, 1)[:, None] * (1.0 / WIDTH), 0.0)
-    inverse_std = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] * (1.0 / WIDTH) + _EPS)
+    inverse_std = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] * (1.0 / WIDTH) + EPS)
     return centered * inverse_std, inverse_std
+
+
+@triton.jit
+def _affine(
+    values: tl.tensor, weight: tl.tensor | None, bias: tl.tensor | None, column: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """Loaded in the tile's shape, fp32 parameters take its layout, and nothing is converted through shared memory."""
+    if weight is not None:
+        values = values * _load(weight + column, inside) + _load(bias + column, inside)
+    return values
 
 
 @triton.jit
@@ -95,76 +105,88 @@ def _dropout_factor(
 @kernel(triton.jit)
 def hstu_norm_forward(
     x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    weight: tl.tensor | None,
+    bias: tl.tensor | None,
     normed: tl.tensor,
     rows: tl.int32,
+    EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     row, column, inside = _tile(tl.program_id(0), rows, WIDTH, BLOCK_M, BLOCK_D)
     place = row * WIDTH + column
-    standard, _ = _standardize(_load(x + place, inside), inside, WIDTH)
-    tl.store(normed + place, standard * _load(weight + column, inside) + _load(bias + column, inside), inside)
+    standard, _ = _standardize(_load(x + place, inside), inside, WIDTH, EPS)
+    tl.store(normed + place, _affine(standard, weight, bias, column, inside), inside)
 
 
 @kernel(triton.jit)
 def hstu_norm_backward(
     dnormed: tl.tensor,
-    dresidual: tl.tensor,
+    dresidual: tl.tensor | None,
     x: tl.tensor,
-    weight: tl.tensor,
+    weight: tl.tensor | None,
     dx: tl.tensor,
-    sums: tl.tensor,
+    sums: tl.tensor | None,
     rows: tl.int32,
+    EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     """The gradient of x through the norm, plus the one that came along the residual connection."""
-    gain = _load_parameter(weight, WIDTH, BLOCK_D)
+    if weight is not None:
+        gain = _load_parameter(weight, WIDTH, BLOCK_D)
     dweight = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     dbias = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for index in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.num_programs(0)):
         row, column, inside = _tile(index, rows, WIDTH, BLOCK_M, BLOCK_D)
         place = row * WIDTH + column
-        grad, residual = _load(dnormed + place, inside), _load(dresidual + place, inside)
-        standard, inverse_std = _standardize(_load(x + place, inside), inside, WIDTH)
-        tl.store(dx + place, residual + _standardize_backward(grad * gain, standard, inverse_std, WIDTH), inside)
-        dweight += grad * standard
-        dbias += grad
-    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK_D)
+        grad = _load(dnormed + place, inside)
+        if dresidual is not None:
+            residual = _load(dresidual + place, inside)
+        standard, inverse_std = _standardize(_load(x + place, inside), inside, WIDTH, EPS)
+        result = dx + place
+        dvalues = _standardize_backward(grad if weight is None else grad * gain, standard, inverse_std, WIDTH)
+        tl.store(result, dvalues if dresidual is None else residual + dvalues, inside)
+        if weight is not None:
+            dweight += grad * standard
+            dbias += grad
+    if weight is not None:
+        _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK_D)
 
 
 @kernel(triton.jit)
 def hstu_gate_forward(
     u: tl.tensor,
     attended: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    weight: tl.tensor | None,
+    bias: tl.tensor | None,
     gated: tl.tensor,
     seed: tl.tensor | None,
     threshold: tl.int32,
     scale: tl.float32,
     rows: tl.int32,
+    EPS: tl.constexpr,
+    SILU: tl.constexpr,
+    PARTS: tl.constexpr,
+    NORMED_MIDDLE: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """gated = dropout(concat(silu(u), attended, silu(u) * norm(attended)))."""
+    """gated = dropout(the last PARTS of: gate, attended or its norm, gate * norm(attended)), with gate = silu(u)."""
     row, column, inside = _tile(tl.program_id(0), rows, WIDTH, BLOCK_M, BLOCK_D)
     raw, values = _load(u + row * COLUMNS + column, inside), _load(attended + row * COLUMNS + column, inside)
-    gate = raw * tl.sigmoid(raw)
-    standard, _ = _standardize(values, inside, WIDTH)
-    # Loaded in the tile's shape, fp32 parameters take its layout, and nothing is converted through shared memory.
-    normed = standard * _load(weight + column, inside) + _load(bias + column, inside)
-    first = gated + row * (3 * COLUMNS) + column
-    parts = gate, values, gate * normed
-    for part in tl.static_range(3):
+    gate = raw * tl.sigmoid(raw) if SILU else raw
+    standard, _ = _standardize(values, inside, WIDTH, EPS)
+    normed = _affine(standard, weight, bias, column, inside)
+    first = gated + row * (PARTS * COLUMNS) + column
+    parts = gate, normed if NORMED_MIDDLE else values, gate * normed
+    for part in tl.static_range(3 - PARTS, 3):
         factor = _dropout_factor(seed, threshold, scale, row, part, BLOCK_M, BLOCK_D)
-        tl.store(first + part * COLUMNS, parts[part] * factor, inside)
+        tl.store(first + (part + PARTS - 3) * COLUMNS, parts[part] * factor, inside)
 
 
 @kernel(triton.jit)
@@ -172,53 +194,73 @@ def hstu_gate_backward(
     dgated: tl.tensor,
     u: tl.tensor,
     attended: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    weight: tl.tensor | None,
+    bias: tl.tensor | None,
     du: tl.tensor,
     dattended: tl.tensor,
-    sums: tl.tensor,
+    sums: tl.tensor | None,
     du_stride: tl.tensor,
     seed: tl.tensor | None,
     threshold: tl.int32,
     scale: tl.float32,
     rows: tl.int32,
+    EPS: tl.constexpr,
+    SILU: tl.constexpr,
+    PARTS: tl.constexpr,
+    NORMED_MIDDLE: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     """The gradients of the gate. Its result, which the output weight's gradient needs, overwrites `dgated`."""
-    gain, shift = _load_parameter(weight, WIDTH, BLOCK_D), _load_parameter(bias, WIDTH, BLOCK_D)
+    if weight is not None:
+        gain, shift = _load_parameter(weight, WIDTH, BLOCK_D), _load_parameter(bias, WIDTH, BLOCK_D)
     dweight = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     dbias = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for index in range(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.num_programs(0)):
         row, column, inside = _tile(index, rows, WIDTH, BLOCK_M, BLOCK_D)
-        first = dgated + row * (3 * COLUMNS) + column
+        first = dgated + row * (PARTS * COLUMNS) + column
         raw, values = _load(u + row * COLUMNS + column, inside), _load(attended + row * COLUMNS + column, inside)
-        dgate, dvalues = _load(first, inside), _load(first + COLUMNS, inside)
-        dproduct = _load(first + 2 * COLUMNS, inside)
+        if PARTS == 3:
+            dfirst, dmiddle = _load(first, inside), _load(first + COLUMNS, inside)
+        dproduct = _load(first + (PARTS - 1) * COLUMNS, inside)
 
-        sigmoid = tl.sigmoid(raw)
-        gate = raw * sigmoid
-        standard, inverse_std = _standardize(values, inside, WIDTH)
-        normed = standard * gain + shift
+        gate = raw
+        if SILU:
+            sigmoid = tl.sigmoid(raw)
+            gate = raw * sigmoid
+        standard, inverse_std = _standardize(values, inside, WIDTH, EPS)
+        normed = standard if weight is None else standard * gain + shift
         # Where several threads hold one element, all must have read it before one overwrites it.
         tl.debug_barrier()
 
         factor = _dropout_factor(seed, threshold, scale, row, 2, BLOCK_M, BLOCK_D)
-        tl.store(first + 2 * COLUMNS, gate * normed * factor, inside)
+        tl.store(first + (PARTS - 1) * COLUMNS, gate * normed * factor, inside)
         dproduct *= factor
         dnormed = dproduct * gate
-        dweight += dnormed * standard
-        dbias += dnormed
+        if NORMED_MIDDLE:
+            factor = _dropout_factor(seed, threshold, scale, row, 1, BLOCK_M, BLOCK_D)
+            tl.store(first + COLUMNS, normed * factor, inside)
+            dnormed += dmiddle * factor
+        if weight is not None:
+            dweight += dnormed * standard
+            dbias += dnormed
 
-        factor = _dropout_factor(seed, threshold, scale, row, 0, BLOCK_M, BLOCK_D)
-        tl.store(first, gate * factor, inside)
-        slope = sigmoid + gate * (1.0 - sigmoid)
-        tl.store(du + row * du_stride + column, (dgate * factor + dproduct * normed) * slope, inside)
+        if PARTS == 3:
+            factor = _dropout_factor(seed, threshold, scale, row, 0, BLOCK_M, BLOCK_D)
+            tl.store(first, gate * factor, inside)
+        slope = sigmoid + gate * (1.0 - sigmoid) if SILU else 1.0
+        result = du + row * du_stride + column
+        tl.store(result, (dfirst * factor + dproduct * normed if PARTS == 3 else dproduct * normed) * slope, inside)
 
-        factor = _dropout_factor(seed, threshold, scale, row, 1, BLOCK_M, BLOCK_D)
-        tl.store(first + COLUMNS, values * factor, inside)
-        dvalues = dvalues * factor + _standardize_backward(dnormed * gain, standard, inverse_std, WIDTH)
+        if PARTS == 3 and not NORMED_MIDDLE:
+            factor = _dropout_factor(seed, threshold, scale, row, 1, BLOCK_M, BLOCK_D)
+            tl.store(first + COLUMNS, values * factor, inside)
+            dmiddle *= factor
+        dvalues = _standardize_backward(dnormed if weight is None else dnormed * gain, standard, inverse_std, WIDTH)
+        if PARTS == 3 and not NORMED_MIDDLE:
+            dvalues = dmiddle + dvalues
         tl.store(dattended + row * COLUMNS + column, dvalues, inside)
-    _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK_D)
+    if weight is not None:
+        _store_partial_sums(sums, dweight, dbias, WIDTH, BLOCK_D)

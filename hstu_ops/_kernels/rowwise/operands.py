@@ -4,29 +4,42 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-NORM_EPS = 1e-6
+# State dicts store a choice by its place here.
+SILU_PLACES = ("u", "uvqk", "none")
+GATINGS = ("concat", "product", "concat_normed")
 
 
 class Weights(NamedTuple):
     """A layer's parameters as the steps use them: the projections' in the dtype to compute in."""
 
-    input_norm_weight: Tensor
-    input_norm_bias: Tensor
+    input_norm_weight: Tensor | None  # a norm has both of its parameters or neither
+    input_norm_bias: Tensor | None
     uvqk_weight: Tensor
-    uvqk_bias: Tensor
-    output_norm_weight: Tensor  # this and the next have one value a column, with group norm too
-    output_norm_bias: Tensor
+    uvqk_bias: Tensor | None
+    output_norm_weight: Tensor | None  # this and the next have one value a column, with group norm too
+    output_norm_bias: Tensor | None
     output_weight: Tensor
+    output_bias: Tensor | None = None
 
 
-class Gate(NamedTuple):
-    """How the attention's output is normalised and dropped."""
+class Form(NamedTuple):
+    """What a layer computes with its weights. The fields with defaults are `HSTUConfig`'s."""
 
+    heads: int
     norm_groups: int
-    dropout_ratio: float = 0.0
-    seed: Tensor | None = None  # one int64 on the device, which fixes the kernels' draw
+    dropout_ratio: float
+    output_dropout_seed: Tensor | None  # one int64 on the device, which fixes the kernels' draw
+    silu_on: str = "u"
+    gating: str = "concat"
+    norm_eps: float = 1e-6
+    residual: bool = True
 
 
-def u_width(weights: Weights) -> int:
-    """The columns of u, and of v. As a property of `Weights`, torch 2.8 could not compile it."""
-    return weights.output_norm_weight.shape[0]
+def gated_parts(gating: str) -> int:
+    """How many times as wide as u the input of the output projection is."""
+    return 1 if gating == "product" else 3
+
+
+def u_width(weights: Weights, form: Form) -> int:
+    """The columns of u, and of v."""
+    return weights.output_weight.shape[0] // gated_parts(form.gating)

@@ -11,7 +11,7 @@ from hstu_ops._kernels.runtime.target import target_of
 from hstu_ops._kernels.signature import planner
 
 from . import kernels
-from .operands import Gate, Weights
+from .operands import Form, Weights, gated_parts
 
 
 class Tiling(NamedTuple):
@@ -35,7 +35,16 @@ class _Step:
     """One kernel, for rows of one width and tensors of these dtypes."""
 
     def __init__(
-        self, name: str, device: torch.device, columns: int, groups: int, ratio: float, du_stride: int
+        self,
+        name: str,
+        device: torch.device,
+        columns: int,
+        eps: float,
+        groups: int = 1,
+        ratio: float = 0.0,
+        silu_on: str = "u",
+        gating: str = "concat",
+        du_stride: int = 0,
     ) -> None:
         if (reason := registry.device_refusal(device)) is not None:
             raise ValueError(f"the layer's kernels cannot run: {reason}")
@@ -46,72 +55,84 @@ class _Step:
         # An element is dropped if its draw is below the threshold, and the scale keeps the mean.
         draws = 1 << kernels.DRAW_BITS
         threshold = min(round(ratio * draws), draws - 1)
-        bound = {"threshold": threshold, "scale": draws / (draws - threshold), "du_stride": du_stride}
+        bound = {"threshold": threshold, "scale": draws / (draws - threshold), "du_stride": du_stride, "EPS": eps}
+        bound |= {"SILU": silu_on != "none", "PARTS": gated_parts(gating), "NORMED_MIDDLE": gating == "concat_normed"}
         bound |= {"COLUMNS": columns, "WIDTH": width, "BLOCK_M": self._block_m, "BLOCK_D": block_d}
         warps = min(self._block_m * block_d // (32 * tiling.elements_per_thread), 16)
         self._launch = getattr(kernels, name).bind(device, CompileOptions(warps, 3), bound, grid_y=groups)
 
     def __call__(self, rows: int, given: dict[str, Any]) -> Any:
-        """A backward kernel returns the fp32 gradients of the norm's weight and bias, stacked."""
+        """A backward kernel returns the fp32 gradients of the norm's weight and bias, stacked, if it has them."""
         programs, sums = -(-rows // self._block_m), None
         if self._most_programs:
             programs = min(programs, self._most_programs)
-            sums = given["sums"] = given["weight"].new_empty((programs, 2, self._columns), dtype=torch.float32)
-        if rows:
-            given["rows"] = rows
-            self._launch(programs, given)
+            if (weight := given["weight"]) is not None:
+                sums = weight.new_empty((programs, 2, self._columns), dtype=torch.float32)
+            given["sums"] = sums
+        given["rows"] = rows
+        self._launch(programs, given)
         return sums if sums is None else sums.sum(0)
 
 
 @planner
-def _plan_step(dtypes: tuple[Any, ...], *settings: Any) -> _Step:
+def _plan_step(kinds: tuple[Any, ...], *settings: Any) -> _Step:
     return _Step(*settings)
 
 
-def _run(
-    name: str, like: Tensor, given: dict[str, Any], groups: int = 1, ratio: float = 0.0, du_stride: int = 0
-) -> Any:
+def _run(name: str, like: Tensor, given: dict[str, Any], *settings: Any) -> Any:
     rows, columns = like.shape
-    dtypes = tuple([x if x is None else (x.dtype, x.device) for x in given.values()])
-    return _plan_step(dtypes, name, like.device, columns, groups, ratio, du_stride)(rows, given)
+    kinds = tuple([x if x is None else (x.dtype, x.device) for x in given.values()])
+    return _plan_step(kinds, name, like.device, columns, *settings)(rows, given)
 
 
-def normalize(x: Tensor, weights: Weights) -> Tensor:
+def normalize(x: Tensor, weights: Weights, form: Form) -> Tensor:
     """The input of the projection."""
-    normed = x.new_empty(x.shape, dtype=weights.uvqk_weight.dtype)
-    weight, bias = weights.input_norm_weight.contiguous(), weights.input_norm_bias.contiguous()
-    _run("hstu_norm_forward", x, {"x": x.contiguous(), "weight": weight, "bias": bias, "normed": normed})
+    x, weight, bias = x.contiguous(), weights.input_norm_weight, weights.input_norm_bias
+    if weight is not None and bias is not None:
+        weight, bias = weight.contiguous(), bias.contiguous()
+    normed = torch.empty_like(x, dtype=weights.uvqk_weight.dtype)
+    _run("hstu_norm_forward", x, {"x": x, "weight": weight, "bias": bias, "normed": normed}, form.norm_eps)
     return normed
 
 
-def normalize_backward(dnormed: Tensor, dresidual: Tensor, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-    """Return dx with `dresidual` added, and the fp32 gradients of the norm's weight and bias, stacked."""
-    dx = x.new_empty(x.shape)
-    given = {"dnormed": dnormed.contiguous(), "dresidual": dresidual.contiguous(), "x": x.contiguous(), "dx": dx}
-    given["weight"] = weights.input_norm_weight.contiguous()
-    return dx, _run("hstu_norm_backward", x, given)
+def normalize_backward(
+    dnormed: Tensor, dresidual: Tensor | None, x: Tensor, weights: Weights, form: Form
+) -> tuple[Tensor, Tensor | None]:
+    """Return dx with `dresidual` added, and the gradients of the norm's parameters. Gradients come contiguous."""
+    x, weight = x.contiguous(), weights.input_norm_weight
+    dx = torch.empty_like(x)
+    given = {"dnormed": dnormed, "dresidual": dresidual, "x": x, "dx": dx}
+    given["weight"] = weight if weight is None else weight.contiguous()
+    return dx, _run("hstu_norm_backward", x, given, form.norm_eps)
 
 
-def _gate_inputs(u: Tensor, attended: Tensor, weights: Weights, gate: Gate) -> dict[str, Any]:
-    weight, bias = weights.output_norm_weight.contiguous(), weights.output_norm_bias.contiguous()
-    return {"u": u.contiguous(), "attended": attended.contiguous(), "weight": weight, "bias": bias, "seed": gate.seed}
+def _run_gate(
+    name: str, u: Tensor, attended: Tensor, weights: Weights, form: Form, given: dict[str, Any], du_stride: int = 0
+) -> Any:
+    weight, bias = weights.output_norm_weight, weights.output_norm_bias
+    if weight is not None and bias is not None:
+        weight, bias = weight.contiguous(), bias.contiguous()
+    given.update(u=u.contiguous(), attended=attended.contiguous(), weight=weight, bias=bias)
+    given["seed"] = form.output_dropout_seed
+    settings = form.norm_eps, form.norm_groups, form.dropout_ratio, form.silu_on, form.gating, du_stride
+    return _run(name, u, given, *settings)
 
 
-def apply_gate(u: Tensor, attended: Tensor, weights: Weights, gate: Gate) -> Tensor:
-    """The input of the output projection."""
-    given = _gate_inputs(u, attended, weights, gate)
-    gated = given["gated"] = u.new_empty(u.shape[0], 3 * u.shape[1])
-    _run("hstu_gate_forward", u, given, gate.norm_groups, gate.dropout_ratio)
+def apply_gate(u: Tensor, attended: Tensor, weights: Weights, form: Form) -> Tensor:
+    """The input of the output projection, from u before its SiLU. `attended` may have a dimension for the heads."""
+    gated = u.new_empty((u.shape[0], weights.output_weight.shape[0]))
+    _run_gate("hstu_gate_forward", u, attended, weights, form, {"gated": gated})
     return gated
 
 
 def gate_backward(
-    dgated: Tensor, du: Tensor, u: Tensor, attended: Tensor, weights: Weights, gate: Gate
-) -> tuple[Tensor, Tensor]:
+    dgated: Tensor, du: Tensor, u: Tensor, attended: Tensor, weights: Weights, form: Form
+) -> tuple[Tensor, Tensor | None]:
     """Fill the first columns of `du`, whose last stride is 1, and overwrite `dgated` with `apply_gate`'s result.
 
-    Return the gradient of `attended`, and the fp32 gradients of the norm's weight and bias, stacked.
+    Return the gradient of `attended`, as `[rows, heads, dim]`, and those of the norm's parameters.
     """
-    dattended = u.new_empty(u.shape)
-    given = _gate_inputs(u, attended, weights, gate) | {"dgated": dgated, "du": du, "dattended": dattended}
-    return dattended, _run("hstu_gate_backward", u, given, gate.norm_groups, gate.dropout_ratio, du.stride(0))
+    rows, columns = u.shape
+    dattended = u.new_empty((rows, form.heads, columns // form.heads))
+    given = {"dgated": dgated, "du": du, "dattended": dattended}
+    return dattended, _run_gate("hstu_gate_backward", u, attended, weights, form, given, du.stride(0))

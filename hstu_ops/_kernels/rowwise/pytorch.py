@@ -4,21 +4,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .operands import NORM_EPS, Gate, Weights, u_width
+from .operands import Form, Weights
 
 
-def normalize(x: Tensor, weights: Weights) -> Tensor:
+def normalize(x: Tensor, weights: Weights, form: Form) -> Tensor:
     """The input of the projection."""
-    weight, bias, dtype = weights.input_norm_weight, weights.input_norm_bias, weights.uvqk_weight.dtype
-    return functional.layer_norm(_widen(x), weight.shape, weight.to(_wide(x)), bias.to(_wide(x)), NORM_EPS).to(dtype)
+    weight, bias = weights.input_norm_weight, weights.input_norm_bias
+    if weight is not None and bias is not None:
+        weight, bias = weight.to(_wide(x)), bias.to(_wide(x))
+    return functional.layer_norm(_widen(x), [x.shape[1]], weight, bias, form.norm_eps).to(weights.uvqk_weight.dtype)
 
 
-def apply_gate(u: Tensor, attended: Tensor, weights: Weights, gate: Gate) -> Tensor:
-    """`dropout(concat(silu(u), attended, silu(u) * norm(attended)))`."""
-    opened, values, groups = functional.silu(_widen(u)), _widen(attended), gate.norm_groups
-    standard = functional.layer_norm(values.unflatten(1, (groups, -1)), [u_width(weights) // groups], eps=NORM_EPS)
-    normed = standard.flatten(1) * weights.output_norm_weight + weights.output_norm_bias
-    return functional.dropout(torch.cat([opened, values, opened * normed], 1), gate.dropout_ratio).to(u.dtype)
+def apply_gate(u: Tensor, attended: Tensor, weights: Weights, form: Form) -> Tensor:
+    """The input of the output projection, from u before its SiLU. `attended` may have a dimension for the heads."""
+    gate = _widen(u) if form.silu_on == "none" else functional.silu(_widen(u))
+    values, width = _widen(attended).flatten(1), u.shape[1] // form.norm_groups
+    normed = functional.layer_norm(values.unflatten(1, (-1, width)), [width], eps=form.norm_eps).flatten(1)
+    if weights.output_norm_weight is not None and weights.output_norm_bias is not None:
+        normed = normed * weights.output_norm_weight + weights.output_norm_bias
+    gated = gate * normed
+    if form.gating != "product":
+        gated = torch.cat([gate, normed if form.gating == "concat_normed" else values, gated], 1)
+    return functional.dropout(gated, form.dropout_ratio).to(u.dtype)
 
 
 def _wide(tensor: Tensor) -> torch.dtype:
