@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hstu_ops._private_apis.pytorch import constant_for_compiler, is_absent_extra_state
+from hstu_ops._private_apis.pytorch import is_absent_extra_state
 from hstu_ops.modules._config import CHOICES, HSTUConfig
 
 FORMAT_VERSION = 2
@@ -20,7 +20,7 @@ _FIELDS = ("max_seq_len", "num_heads", "hidden_dim", "attention_dim")
 _ALPHA_UNITS = 10**9
 # Version 2 adds these. A config that leaves them at their defaults still writes version 1, since a distributed
 # checkpoint loads only into a record of the length that it saved.
-SWITCHES = (
+_SWITCHES = (
     "silu_on",
     "gating",
     "uvqk_bias",
@@ -43,8 +43,7 @@ _FROM_STU = {
 }
 
 
-@constant_for_compiler
-def switch_code(name: str, value: Any) -> int:
+def _switch_code(name: str, value: Any) -> int:
     """A switch's value as an int64, which is 0 for its default."""
     return _as_integer(name, value) ^ _as_integer(name, getattr(HSTUConfig, name))
 
@@ -66,7 +65,7 @@ def _switch_value(name: str, code: int) -> Any:
 def make_record(config: HSTUConfig) -> Tensor:
     """What the weights of this config are saved with."""
     values = [*(getattr(config, name) for name in _FIELDS), round(config.alpha * _ALPHA_UNITS)]
-    codes = [switch_code(name, getattr(config, name)) for name in SWITCHES]
+    codes = [_switch_code(name, getattr(config, name)) for name in _SWITCHES]
     return torch.tensor([2, *values, *codes] if any(codes) else [1, *values], dtype=torch.int64, device="cpu")
 
 
@@ -82,11 +81,13 @@ def check_record(record: object, config: HSTUConfig) -> None:
     version, *values = record.tolist()
     if not 1 <= version <= FORMAT_VERSION:
         raise ValueError(f"the state dict has format version {version}, and this hstu_ops reads 1 to {FORMAT_VERSION}")
-    if len(record) != (length := len(_FIELDS) + 2 + (version - 1) * len(SWITCHES)):
-        raise ValueError(f"attention._extra_state must have {length} values, got {record.tolist()}")
+    if len(record) != (length := len(_FIELDS) + 2 + (version - 1) * len(_SWITCHES)):
+        raise ValueError(
+            f"attention._extra_state of format version {version} has {length} values, got {record.tolist()}"
+        )
     alpha, *codes = values[len(_FIELDS) :]
     recorded = dict(zip(_FIELDS, values, strict=False))
-    recorded |= {name: _switch_value(name, code) for name, code in zip_longest(SWITCHES, codes, fillvalue=0)}
+    recorded |= {name: _switch_value(name, code) for name, code in zip_longest(_SWITCHES, codes, fillvalue=0)}
     changes = [(name, value, getattr(config, name)) for name, value in recorded.items()]
     changes = [change for change in changes if change[1] != change[2]]
     if not math.isclose(alpha, config.alpha * _ALPHA_UNITS, rel_tol=1e-6, abs_tol=1):

@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from hstu_ops import _checks
 from hstu_ops._kernels.registry import runs_on_triton
 from hstu_ops.modules._attention import Sequences
-from hstu_ops.modules._config import HSTUConfig
+from hstu_ops.modules._config import CHOICES, HSTUConfig
 from hstu_ops.modules._jagged_tensor import values_of
-from hstu_ops.modules._state import SWITCHES, switch_code
 from hstu_ops.serving import _versions
 from hstu_ops.serving._page_pool import BLANK_PAGE, Usage
 from hstu_ops.serving._snapshot import CacheSnapshot
@@ -27,9 +26,9 @@ from hstu_ops.serving._snapshot import CacheSnapshot
 PARTS = 256  # a layer's checksum comes as this many terms, so that no program waits for another
 COLUMNS = 1024  # a word's factor is that of its row times that of its column
 
-_SETTINGS = tuple(
-    field.name for field in dataclasses.fields(HSTUConfig) if field.type in (int, bool) or field.name in SWITCHES
-)
+_SETTINGS = tuple(field.name for field in dataclasses.fields(HSTUConfig) if field.type in (int, bool, str))
+# The fields after these came later, and count as 0 at their defaults, so that saved snapshots stay valid.
+_RELEASED = _SETTINGS[: _SETTINGS.index("silu_on")]
 _REFILL = "call cache.free(cache.users()) and prefill again"
 
 
@@ -83,8 +82,9 @@ def layer_checksum(layer: Any, index: int) -> Tensor:
 
 def stack_checksum(stack: Any, usage: Usage, layer_checksums: Sequence[Tensor]) -> int:
     """What the blank page's version holds. It waits for the device."""
-    parts, settings, alpha = _describe(stack, usage, layer_checksums)
-    return int(_total(parts, _config_key(tuple(settings), alpha)))
+    config = stack.config
+    config_key = _config_key(tuple(_settings(config, usage)), config.alpha, config.norm_eps)
+    return int(_total(_all_parts(stack, usage, layer_checksums), config_key))
 
 
 def checksum_at_rest(stack: Any, usage: Usage) -> int | None:
@@ -101,8 +101,9 @@ def checksum_at_rest(stack: Any, usage: Usage) -> int | None:
 
 def is_refused(stack: Any, usage: Usage, snapshot: CacheSnapshot, layer_checksums: Sequence[Tensor]) -> Tensor:
     """Whether these weights must not score this snapshot. On a CPU it raises instead, with the cause."""
-    stack_parts, kernel = _describe(stack, usage, layer_checksums), stack.layers[0].attention.kernel
-    return torch.ops.hstu_ops.audit.default(*snapshot[3:], snapshot.k.shape[2], *stack_parts, kernel)
+    config, kernel = stack.config, stack.layers[0].attention.kernel
+    stack_parts = _all_parts(stack, usage, layer_checksums), _settings(config, usage), config.alpha
+    return torch.ops.hstu_ops.audit.default(*snapshot[3:], snapshot.k.shape[2], *stack_parts, kernel, config.norm_eps)
 
 
 def check_pages(snapshot: CacheSnapshot) -> None:
@@ -115,24 +116,30 @@ def _stored(layer: nn.Module) -> list[Tensor]:
     return [*layer.parameters(), *layer.buffers()]
 
 
-def _describe(stack: Any, usage: Usage, layer_checksums: Sequence[Tensor]) -> tuple[Tensor, list[int], float]:
-    """All that a result depends on: the checksums, the settings and alpha."""
-    config, parts = stack.config, list(layer_checksums)
+def _all_parts(stack: Any, usage: Usage, layer_checksums: Sequence[Tensor]) -> Tensor:
+    parts = list(layer_checksums)
     if usage.attn_scale is not None:  # which counts as the weight of one more layer
         kernel = stack.layers[0].attention.kernel
         parts.append(torch.ops.hstu_ops.checksum.default([usage.attn_scale], len(parts), kernel))
-    values = {name: getattr(config, name) for name in _SETTINGS} | {"max_seq_len": usage.max_seq_len}
-    width, *others = [
-        switch_code(name, value) if name in SWITCHES else min(int(value), 2**62) for name, value in values.items()
-    ]
-    # Key ranges negate the first, as later places are for new fields.
-    return torch.cat(parts), [-width if usage.has_ranges else width, *others], config.alpha
+    return torch.cat(parts)
+
+
+def _setting(name: str, value: Any) -> int:
+    if name in CHOICES:
+        return CHOICES[name].index(value)
+    return min(int(value), 2**62) - (0 if name in _RELEASED else int(getattr(HSTUConfig, name)))
+
+
+def _settings(config: HSTUConfig, usage: Usage) -> list[int]:
+    """With alpha and norm_eps, all that a result depends on. Key ranges negate the first."""
+    width, *others = [_setting(name, getattr(usage if name == "max_seq_len" else config, name)) for name in _SETTINGS]
+    return [-width if usage.has_ranges else width, *others]
 
 
 @functools.lru_cache(maxsize=64)
-def _config_key(settings: tuple[int, ...], alpha: float) -> int:
-    # Zeros add nothing, so a new last field that is 0 by default leaves saved snapshots valid.
-    text = repr(([(place, value) for place, value in enumerate(settings) if value], alpha))
+def _config_key(settings: tuple[int, ...], alpha: float, norm_eps: float = HSTUConfig.norm_eps) -> int:
+    floats = (alpha,) if norm_eps == HSTUConfig.norm_eps else (alpha, norm_eps)
+    text = repr(([(place, value) for place, value in enumerate(settings) if value], *floats))
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
@@ -188,8 +195,8 @@ def _raise_for(is_damaged: Tensor, is_stale: Tensor) -> None:
 
 
 def _audit(*arguments: Any) -> Tensor:
-    *fields, page_size, parts, settings, alpha, kernel = arguments
-    config_key = _config_key(tuple(settings), alpha)
+    fields, (page_size, parts, settings, alpha, kernel, *norm_eps) = arguments[:6], arguments[6:]
+    config_key = _config_key(tuple(settings), alpha, *norm_eps)  # which the dispatcher leaves out at its default
     if _uses_triton(kernel, parts):
         from hstu_ops.serving import _audit_kernels
 
@@ -200,7 +207,7 @@ def _audit(*arguments: Any) -> Tensor:
     if parts.is_cpu:
         _raise_for(is_damaged, is_stale)
         if is_foreign:
-            if filler == _total(parts, _config_key((-settings[0], *settings[1:]), alpha)):
+            if filler == _total(parts, _config_key((-settings[0], *settings[1:]), alpha, *norm_eps)):
                 raise ranges_differ(settings[0] < 0)
             raise StaleWeightsError(
                 "the snapshot's rows were made by another stack or config, or with another max_seq_len or "
@@ -215,19 +222,20 @@ _library = torch.library.Library("hstu_ops", "FRAGMENT")
 for _name, _inputs, _implementation, _fake in (
     (
         "checksum",
-        "Tensor[] tensors, int layer",
+        "Tensor[] tensors, int layer, str kernel",
         _checksum,
         lambda tensors, *_: tensors[0].new_empty(PARTS, dtype=torch.int64),
     ),
     (
         "audit",
         "Tensor current_versions, Tensor page_ids, Tensor page_versions, Tensor page_offsets, Tensor lengths, "
-        "Tensor context_lens, SymInt page_size, Tensor checksums, SymInt[] settings, float alpha",
+        "Tensor context_lens, SymInt page_size, Tensor checksums, SymInt[] settings, float alpha, str kernel, "
+        f"float norm_eps={HSTUConfig.norm_eps}",
         _audit,
         lambda current_versions, *_: current_versions.new_empty((), dtype=torch.bool),
     ),
 ):
-    _library.define(f"{_name}({_inputs}, str kernel) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.define(f"{_name}({_inputs}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(_name, _implementation, "CompositeExplicitAutograd")
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"hstu_ops::{_name}", _fake, lib=_library)

@@ -177,7 +177,7 @@ def test_the_kernels_agree_with_pytorch():
     server, snapshot, _ = served()
     config = server.stack.config
     parts = torch.cat([_audit.layer_checksum(layer, index) for index, layer in enumerate(server.stack.layers)])
-    key = _audit._config_key(tuple(_audit._settings(config)), config.alpha)
+    key = _audit._config_key(tuple(_audit._settings(config, server.cache._pool.filler().usage)), config.alpha)
 
     def is_refused(snapshot, key=key):
         return bool(_audit_kernels.audit(snapshot[3:], 4, parts, key))
