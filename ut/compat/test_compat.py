@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hstu_ops import _functional, record_backends
+from hstu_ops import _functional, _index_values, record_backends
 from hstu_ops._call import Call
+from hstu_ops._kernels import dispatch
 from hstu_ops.compat import hstu_attn_varlen_func
 from ut.support.backends import DEVICE, ON_GPU, PORTABLE, needs_gpu
 from ut.support.fbgemm_calls import (
     CASES,
+    DIFFERENTIABLE,
     DIM,
     EXACT,
     HEADS,
@@ -121,7 +123,10 @@ def test_random_mixes_of_options(seed):
         check_exactly(case, True)
 
 
-@pytest.mark.skipif(ON_GPU or not PORTABLE, reason="for Triton's interpreter")
+in_the_interpreter = pytest.mark.skipif(ON_GPU or not PORTABLE, reason="for Triton's interpreter")
+
+
+@in_the_interpreter
 @pytest.mark.parametrize(
     "case",
     [
@@ -179,7 +184,12 @@ OTHER_OPS = {
 }
 
 
-@pytest.mark.parametrize(("name", "case"), [*CASES.items(), *PAGED_CASES.items()], ids=[*CASES, *PAGED_CASES])
+on_every_case = pytest.mark.parametrize(
+    ("name", "case"), [*CASES.items(), *PAGED_CASES.items()], ids=[*CASES, *PAGED_CASES]
+)
+
+
+@on_every_case
 def test_a_call_is_one_op_that_reads_its_inputs_in_place(name, case):
     call = make_call(**case, **EXACT)
     with OpsThatRun() as ops:
@@ -193,6 +203,33 @@ def test_a_call_is_one_op_that_reads_its_inputs_in_place(name, case):
     assert all(getattr(seen, name).data_ptr() == x.data_ptr() for name, x in given.items())
     assert seen.position_bias is seen.attn_mask is None
     assert (seen.delta_offsets is None) == case.keys().isdisjoint({"queries", "used_q", "used_k"})
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_backward_is_one_op(name):
+    call = make_call(**CASES[name], **EXACT)
+    leaves = [call[each].requires_grad_() for each in DIFFERENTIABLE if call[each] is not None]
+    out = ours(call)
+    dout = torch.ones_like(out)
+    with OpsThatRun() as ops:
+        torch.autograd.grad(out, leaves, dout)
+    assert ops.others == ["mha_backward", *(["mul"] if name == "rab" else [])]
+
+
+@in_the_interpreter
+@on_every_case
+def test_the_op_only_allocates_and_launches_two_kernels_or_three_with_ranges(name, case, monkeypatch):
+    from hstu_ops._kernels.runtime.launcher import Launch
+
+    with OpsThatRun() as outer:
+        ours(make_call(**case, dtype=torch.float16))
+    launches = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch, programs, given: launches.append(launch))
+    monkeypatch.setattr(_index_values, "check_values", lambda call: None)  # as on a GPU
+    with OpsThatRun() as inner:
+        dispatch.forward(outer.calls[0]._replace(backend="triton"))
+    assert inner.others == ["empty", "empty"]
+    assert len(launches) == 2 + (name in ("diagonal", "unequal_window", "right_limit", "func", "func_alone"))
 
 
 @pytest.mark.parametrize("window", [(3, 0), (3, 3)])
