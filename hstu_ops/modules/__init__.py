@@ -2,6 +2,7 @@
 
 from hstu_ops.modules._attention import HSTUAttention
 from hstu_ops.modules._config import HSTUConfig
+from hstu_ops.modules._embeddings import PositionEmbedding, RecencyEmbedding
 from hstu_ops.modules._jagged import join_sequences, split_sequences, take_last, take_targets
 from hstu_ops.modules._layer import HSTULayer
 from hstu_ops.modules._snapshot import CacheSnapshot
@@ -17,6 +18,8 @@ __all__ = [
     "HSTULayer",
     "HSTUStack",
     "PagedKVCache",
+    "PositionEmbedding",
+    "RecencyEmbedding",
     "join_sequences",
     "split_sequences",
     "take_last",
