@@ -123,7 +123,7 @@ def test_one_graph_serves_other_batches(kind, tracer):
         module.requires_grad_(False)  # a traced function holds them as constants
         function = torch.jit.trace(lambda *args: module(**dict(zip(first, args, strict=True))), tuple(first.values()))
         batch = make_batch(kind, (3, 9, 0, 8, 4, 1, 2))
-        return assert_close({"y": function(*batch.values())}, {"y": by_rows(module, **batch)})
+        return assert_close({"y": function(*batch.values()).detach()}, {"y": by_rows(module, **batch).detach()})
     batch = make_batch(kind, (3, 9, 0, 8, 4, 1, 2))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_right(module, batch, traced(**batch))
