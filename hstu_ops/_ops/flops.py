@@ -19,21 +19,20 @@ from .layer import LayerCall
 _ops = torch.ops.hstu_ops
 
 
-def _pairs(seq_offsets: Tensor, rows: int, key_rows: int, call: Call | None = None) -> int:
+def _pairs(call: Call, key_rows: int) -> int:
     """Query-key pairs of one head. Offsets that hold no values are taken to split the rows evenly."""
+    seq_offsets, rows = call.seq_offsets, call.q.shape[0]
     if type(seq_offsets) is not Tensor or seq_offsets.is_meta:
         return rows * key_rows // max(seq_offsets.shape[0] - 1, 1)
-    if call is None:
-        return int(seq_offsets.long().diff().square().sum())
     extents = extents_of(call)
     return int((extents.queries * extents.keys).sum())
 
 
 def _products(call: Call) -> tuple[int, int]:
     """The FLOPs of a matmul over the dims of q and k, and of one over those of v."""
-    rows, heads, qk_dim = call.q.shape
+    _, heads, qk_dim = call.q.shape
     key_rows = call.k.shape[0] if call.page_ids is None else call.page_ids.shape[0] * call.k.shape[1]
-    flops = 2 * heads * _pairs(call.seq_offsets, rows, key_rows, call)
+    flops = 2 * heads * _pairs(call, key_rows)
     return flops * qk_dim, flops * call.v.shape[-1]
 
 
@@ -59,11 +58,13 @@ def _backward_into(buffer: Tensor, columns: object, *args: Any, **keywords: Any)
 
 def _layer_products(call: LayerCall) -> tuple[int, int, int, int]:
     """The FLOPs of the input's and the output's projection, and the attention's two kinds of matmul."""
-    rows, weights = call.x.shape[0], call.weights
-    v_width, flops = u_width(weights, call.form), 2 * _pairs(call["seq_offsets"], rows, rows)
+    x, weights, v_width = call.x, call.weights, u_width(call.weights, call.form)
+    queries = x if call.query_rows is None else call.query_rows
+    rows, key_rows = queries.shape[0], x.shape[0]
+    flops = 2 * _pairs(call.attention_of(queries, x, x), key_rows)
     qk_width = weights.uvqk_weight.shape[1] // 2 - v_width
-    projection, output = (2 * rows * weight.numel() for weight in (weights.uvqk_weight, weights.output_weight))
-    return projection, output, flops * qk_width, flops * v_width
+    projection = (rows + key_rows) * weights.uvqk_weight.numel()  # half of it gives u and q, and half v and k
+    return projection, 2 * rows * weights.output_weight.numel(), flops * qk_width, flops * v_width
 
 
 @register_flop_formula(_ops.layer, get_raw=True)

@@ -19,9 +19,8 @@ from hstu_ops._kernels import dispatch
 from hstu_ops._kernels.rowwise.operands import Form, Weights, u_width
 from hstu_ops._private_apis.pytorch import without_autocast
 
-from .attention import backward_into
 from .autograd import make_differentiable, pass_autograd_by
-from .layer_body import layer_body, project, split_projection, split_qkv
+from .layer_body import join_columns, layer_body, project, split_projection, split_qkv
 from .schema import Schema, define
 
 _OWN = [*fields_of(Weights), *fields_of(Form)]
@@ -38,6 +37,7 @@ SCHEMA = Schema(
         Field("recompute", bool, False, REQUIRED, About()),
         *(field for field in FIELDS if field.about.in_layer),
         *(field for field in _OWN if field.default is not REQUIRED),
+        Field("query_rows", Tensor, True, None, About()),
     ]
 )
 _TABLES = ("position_bias", "time_bias")
@@ -56,7 +56,7 @@ _weights_in, _form_in, _call_in = (
 class LayerCall:
     """The op's arguments, by the part of the layer that takes them."""
 
-    __slots__ = "_values", "form", "recompute", "weights", "x"
+    __slots__ = "_values", "form", "query_rows", "recompute", "weights", "x"
 
     def __init__(self, args: Sequence[Any]) -> None:
         values = self._values = [*args, *_DEFAULTS[len(args) :]]
@@ -66,6 +66,7 @@ class LayerCall:
         self.x: Tensor = values[0]
         self.weights, self.form = Weights._make(_weights_in(values)), Form._make(_form_in(values))
         self.recompute: bool = values[_INDEX["recompute"]]
+        self.query_rows: Tensor | None = values[_INDEX["query_rows"]]
 
     def __getitem__(self, name: str) -> Any:
         return self._values[_INDEX[name]]
@@ -90,7 +91,7 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
     call = LayerCall(args)
     with without_autocast():
         y, attended, u, vqk = layer_body(
-            triton_rowwise(), call.x, call.weights, call.form, call.attend, not call.recompute
+            triton_rowwise(), call.x, call.weights, call.form, call.attend, call.query_rows, not call.recompute
         )
     if u is None or vqk is None:
         u, vqk = attended.new_empty(0), attended.new_empty(0)
@@ -105,52 +106,72 @@ def _backward(
     Each buffer is made as late and freed as early as it can be: this is where a training step's memory peaks.
     """
     call, rowwise = LayerCall(args), triton_rowwise()
-    x, weights, form = call.x, call.weights, call.form
-    width, uvqk_width = u_width(weights, form), weights.uvqk_weight.shape[1]
+    x, weights, form, query_rows = call.x, call.weights, call.form, call.query_rows
+    width, has_silu = u_width(weights, form), form.silu_on == "uvqk"
     with without_autocast():
-        normed = rowwise.normalize(x, weights, form)
-        if call.recompute:
-            to_u, to_vqk = split_projection(weights, width)
-            u = project(normed, to_u)
+        normed = own_normed = rowwise.normalize(x, weights, form)
+        if query_rows is not None:
+            own_normed = normed.index_select(0, query_rows)
+        if call.recompute or query_rows is not None:
+            to_u, to_vqk = split_projection(weights, width, query_rows is not None)
+        u = project(own_normed, to_u) if call.recompute else u
+        if query_rows is None:  # one buffer takes the gradients of both projections
+            du, q, dq = u.new_empty((u.shape[0], weights.uvqk_weight.shape[1])), None, None
+            dvqk = du[:, width:]
+        else:
+            du = u.new_empty(u.shape)
+            u, q, dq, dvqk = u[:, :width], u[:, width:], du[:, width:], du.new_empty((x.shape[0], du.shape[1]))
         dy = dy.contiguous()
         doutput = dy if dy.dtype == u.dtype else dy.to(u.dtype)
-        duvqk, gated = u.new_empty((u.shape[0], uvqk_width)), torch.mm(doutput, weights.output_weight.t())
-        dattended, doutput_norm = rowwise.gate_backward(gated, duvqk, u, attended, weights, form)
+        gated = torch.mm(doutput, weights.output_weight.t())
+        dattended, doutput_norm = rowwise.gate_backward(gated, du, u, attended, weights, form)
         doutput_weight = torch.mm(gated.t(), doutput)
         del u, gated, doutput
 
         vqk = project(normed, to_vqk) if call.recompute else vqk
-        dposition, dtime, _ = backward_into(
-            duvqk,
-            [2 * width, width + uvqk_width // 2, width],  # the first columns of dq, dk and dv
+        inputs = (functional.silu(vqk), q if q is None else functional.silu(q)) if has_silu else (vqk, q)
+        *_, dposition, dtime, _ = dispatch.backward(
+            call.attention_of(*split_qkv(*inputs, width, form.heads)),
             dattended,
-            [*table_grads, False],
-            call.attention_of(*split_qkv(functional.silu(vqk) if form.silu_on == "uvqk" else vqk, width, form.heads)),
+            (*table_grads, False),
+            lambda _: split_qkv(dvqk, dq, width, form.heads),
         )
-        if form.silu_on == "uvqk":
-            _through_silu(duvqk[:, width:], vqk)
-        del vqk, dattended
+        if has_silu:
+            _through_silu(dvqk, vqk)
+            _through_silu(dq, q)
+        del vqk, inputs, dattended
 
-        dnormed = torch.mm(duvqk, weights.uvqk_weight.t())
-        dx, dinput_norm = rowwise.normalize_backward(dnormed, dy if form.residual else None, x, weights, form)
-        del dnormed
-        duvqk_weight, duvqk_bias = torch.mm(normed.t(), duvqk), None if weights.uvqk_bias is None else duvqk.sum(0)
-    grads = dx, dinput_norm, duvqk_weight, duvqk_bias, doutput_norm, doutput_weight, dposition, dtime
+        dresidual = dy if form.residual else None
+        if query_rows is None:
+            dx, dinput_norm = rowwise.normalize_backward(
+                torch.mm(du, weights.uvqk_weight.t()), dresidual, x, weights, form
+            )
+            dweight, dbias = torch.mm(normed.t(), du), None if weights.uvqk_bias is None else du.sum(0)
+        else:
+            dnormed = torch.mm(dvqk, to_vqk[0].t()).index_add_(0, query_rows, torch.mm(du, to_u[0].t()))
+            dx, dinput_norm = rowwise.normalize_backward(dnormed, None, x, weights, form)
+            if dresidual is not None:
+                dx.index_add_(0, query_rows, dresidual)
+            dweight = join_columns(torch.mm(own_normed.t(), du), torch.mm(normed.t(), dvqk), width)
+            dbias = None if weights.uvqk_bias is None else join_columns(du.sum(0), dvqk.sum(0), width)
+    grads = dx, dinput_norm, dweight, dbias, doutput_norm, doutput_weight, dposition, dtime
     return tuple([attended.new_empty(0) if grad is None else grad for grad in grads])
 
 
-def _through_silu(grad: Tensor, before: Tensor) -> None:
+def _through_silu(grad: Tensor | None, before: Tensor | None) -> None:
     """Turn the gradient of a SiLU's output into that of its input, in place."""
-    torch.ops.aten.silu_backward.grad_input(grad, before, grad_input=grad)
+    if grad is not None:
+        torch.ops.aten.silu_backward.grad_input(grad, before, grad_input=grad)
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = LayerCall(args)
-    x, weights = call.x, call.weights
-    rows, width, new = x.shape[0], u_width(weights, call.form), weights.uvqk_weight.new_empty
+    x, matrix, width = call.x, call.weights.uvqk_weight, u_width(call.weights, call.form)
+    rows, columns = (x.shape[0], width) if call.query_rows is None else (call.query_rows.shape[0], matrix.shape[1] // 2)
+    y, new = x.new_empty(rows, x.shape[1]), matrix.new_empty
     if call.recompute:
-        return x.new_empty(x.shape), new(rows, width), new(0), new(0)
-    return x.new_empty(x.shape), new(rows, width), new(rows, width), new(rows, weights.uvqk_weight.shape[1] - width)
+        return y, new(rows, width), new(0), new(0)
+    return y, new(rows, width), new(rows, columns), new(x.shape[0], matrix.shape[1] - columns)
 
 
 def _fake_backward(
@@ -198,7 +219,7 @@ pass_autograd_by(layer_backward)
 
 
 def run(x: Tensor, weights: Weights, form: Form, recompute: bool, fields: dict[str, Any]) -> Tensor:
-    """Call the op. `fields` has those of `Call`, and is used up."""
+    """Call the op. `fields` has those of `Call`, and any `query_rows`, and is used up."""
     fields.update(zip(Weights._fields, weights, strict=True))
     fields["x"], fields["recompute"], empty = x, recompute, None
     for name in _MAY_BE_EMPTY:

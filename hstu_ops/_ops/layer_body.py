@@ -1,6 +1,6 @@
 """What a layer computes. Training and serving, on the kernels or in PyTorch, all run `layer_body`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,37 +16,67 @@ Linear = tuple[Tensor, Tensor | None]  # a matrix, `[inputs, outputs]`, and a bi
 class Activations(NamedTuple):
     y: Tensor
     attended: Tensor  # [rows, heads, dim]
-    u: Tensor | None  # this and the next before any SiLU
+    # The two projections of `split_projection`, before any SiLU.
+    u: Tensor | None
     vqk: Tensor | None
 
 
 def layer_body(
-    rowwise: Any, x: Tensor, weights: Weights, form: Form, attend: Attend, keep: bool = False
+    rowwise: Any,
+    x: Tensor,
+    weights: Weights,
+    form: Form,
+    attend: Attend,
+    query_rows: Tensor | None = None,
+    keep: bool = False,
 ) -> Activations:
-    """`rowwise` is a module of row steps. Unless u and vqk are to be kept, each is freed as early as it can be."""
+    """`rowwise` is a module of row steps. With `query_rows`, the other rows of x give only keys and values.
+
+    Unless the projections are to be kept, each is freed as early as it can be.
+    """
     width = u_width(weights, form)
-    to_u, to_vqk = split_projection(weights, width)
+    to_u, to_vqk = split_projection(weights, width, query_rows is not None)
     normed = rowwise.normalize(x, weights, form)
-    u, vqk = project(normed, to_u), project(normed, to_vqk)
+    vqk = project(normed, to_vqk)
+    if query_rows is not None:
+        x, normed = x.index_select(0, query_rows), normed.index_select(0, query_rows)
+    u, q = project(normed, to_u), None
     del normed
-    kept_vqk = vqk if keep else None
+    kept_u, kept_vqk = (u, vqk) if keep else (None, None)
+    if query_rows is not None:
+        u, q = u[:, :width], u[:, width:]
     if form.silu_on == "uvqk":
         vqk = functional.silu(vqk, inplace=not (keep or vqk.requires_grad))
-    attended = attend(*split_qkv(vqk, width, form.heads))
-    del vqk
+        q = q if q is None else functional.silu(q)
+    attended = attend(*split_qkv(vqk, q, width, form.heads))
+    del vqk, q
     gated = rowwise.apply_gate(u, attended, weights, form)
-    kept_u = u if keep else None
     del u
     return Activations(_add_output(x, gated, weights, form), attended, kept_u, kept_vqk)
 
 
-def split_projection(weights: Weights, width: int) -> tuple[Linear, Linear]:
-    """What gives u, and what gives v, q and k. The backward never needs both, so two buffers lower peak memory."""
-    matrix, bias = weights.uvqk_weight, weights.uvqk_bias
-    sizes = width, matrix.shape[1] - width
-    to_u, to_vqk = matrix.split_with_sizes(sizes, 1)
-    u_bias, vqk_bias = (None, None) if bias is None else bias.split_with_sizes(sizes)
+def split_projection(weights: Weights, width: int, has_own_queries: bool) -> tuple[Linear, Linear]:
+    """What gives u, and what gives v, q and k. The backward never needs both, so two buffers lower peak memory.
+
+    Where only some rows have queries, q goes with u.
+    """
+    bias = weights.uvqk_bias
+    to_u, to_vqk = _split_columns(weights.uvqk_weight, width, has_own_queries)
+    u_bias, vqk_bias = (None, None) if bias is None else _split_columns(bias, width, has_own_queries)
     return (to_u, u_bias), (to_vqk, vqk_bias)
+
+
+def _split_columns(uvqk: Tensor, width: int, has_own_queries: bool) -> Sequence[Tensor]:
+    columns = uvqk.shape[-1]
+    if not has_own_queries:
+        return uvqk.split_with_sizes((width, columns - width), -1)
+    u, v, q, k = uvqk.split_with_sizes((width, width, columns // 2 - width, columns // 2 - width), -1)
+    return torch.cat([u, q], -1), torch.cat([v, k], -1)
+
+
+def join_columns(uq: Tensor, vk: Tensor, width: int) -> Tensor:
+    """u, v, q and k in their order again."""
+    return torch.cat([uq[..., :width], vk[..., :width], uq[..., width:], vk[..., width:]], -1)
 
 
 def project(rows: Tensor, linear: Linear) -> Tensor:
@@ -54,14 +84,16 @@ def project(rows: Tensor, linear: Linear) -> Tensor:
     return torch.mm(rows, matrix) if bias is None else torch.addmm(bias, rows, matrix)
 
 
-def split_qkv(vqk: Tensor, width: int, heads: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of q, k and v, as `[rows, heads, dim]`. `width` is v's."""
+def split_qkv(vqk: Tensor, q: Tensor | None, width: int, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of q, k and v, as `[rows, heads, dim]`. `width` is v's, and a q that is given is not in `vqk`."""
     rows, columns = vqk.shape
-    if columns == 3 * width:  # in fewer steps
+    if q is not None:
+        v, k = vqk.split_with_sizes((width, columns - width), 1)
+    elif columns == 3 * width:  # in fewer steps
         v, q, k = vqk.view(rows, 3, heads, width // heads).unbind(1)
         return q, k, v
-    qk_width = (columns - width) // 2
-    v, q, k = vqk.split_with_sizes((width, qk_width, qk_width), 1)
+    else:
+        v, q, k = vqk.split_with_sizes((width, (columns - width) // 2, (columns - width) // 2), 1)
     return torch.unflatten(q, 1, (heads, -1)), torch.unflatten(k, 1, (heads, -1)), torch.unflatten(v, 1, (heads, -1))
 
 

@@ -55,6 +55,8 @@ class HSTUConfig:
         input_norm_affine: Whether the norm of x has a weight and a bias. `output_norm_affine` is for that of `a`.
         norm_eps: Added to the variance in both norms.
         residual: Whether a layer adds its input to its output.
+        truncate_after_layer: After this many layers, a stack cuts each history to its newest `truncated_history_len`
+            rows. Contexts and targets stay. 0 is no cut.
     """
 
     embedding_dim: int
@@ -83,6 +85,8 @@ class HSTUConfig:
     output_norm_affine: bool = True
     norm_eps: float = 1e-6
     residual: bool = True
+    truncate_after_layer: int = 0
+    truncated_history_len: int = 0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -110,6 +114,12 @@ class HSTUConfig:
             raise ValueError(f"output_dropout_ratio must be in [0, 1), got {self.output_dropout_ratio}")
         if not 1e-30 <= self.norm_eps <= 1e30:  # the norms add it in fp32, and a padding row has no variance
             raise ValueError(f"norm_eps must be between 1e-30 and 1e30, got {self.norm_eps}")
+        layers, history = self.truncate_after_layer, self.truncated_history_len
+        if bool(layers) != bool(history) or layers >= self.num_layers:
+            raise ValueError(
+                f"truncate_after_layer must be below num_layers, {self.num_layers}, and be set together with "
+                f"truncated_history_len, got {layers} and {history}"
+            )
         if not abs(self.alpha) <= _LARGEST_ALPHA:
             raise ValueError(f"attn_alpha must be finite and within +-{_LARGEST_ALPHA:g}, got {self.attn_alpha}")
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from hstu_ops._functional import as_fields, hstu_mha
+from hstu_ops import _functional
 from hstu_ops._kernels.registry import runs_on_triton
 from hstu_ops._kernels.rowwise import pytorch as pytorch_rowwise
 from hstu_ops._kernels.rowwise.operands import Form, Weights, gated_parts
@@ -28,6 +28,7 @@ from hstu_ops.modules._attention import (
 )
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
+from hstu_ops.modules._selection import as_targets_of, blank_spare_rows, keep_queries, select_targets
 from hstu_ops.modules._wrappers import is_distributed, is_fsdp_unit, is_intercepted, without_compile
 
 _WRAP_THE_LAYER = "HSTULayer is the smallest unit to wrap, as in `for layer in stack.layers: fully_shard(layer)`"
@@ -132,6 +133,7 @@ class HSTULayer(nn.Module):
         key_ranges: Jagged | Tensor | None = None,
         max_seq_len: int | None = None,
         attn_scale: Jagged | Tensor | None = None,
+        target_rows: int | None = None,
     ) -> JaggedOrTensor:
         """As `HSTUStack.forward`. `schedule` comes from `build_schedule`, to share that work between layers."""
         sequences = Sequences(
@@ -145,7 +147,7 @@ class HSTULayer(nn.Module):
             max_seq_len,
             attn_scale,
         )
-        return _run(self.attention, self.projection, self.output, self.recompute, x, sequences)
+        return _run(self.attention, self.projection, self.output, self.recompute, x, sequences, target_rows)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -186,20 +188,22 @@ def _weights(config: HSTUConfig, projection: _NormAndMatrix, output: _NormAndMat
         )
     if uvqk_weight.dtype != dtype == torch.float32 and not torch.compiler.is_compiling() and is_distributed():
         warnings.warn(_UNCAST, stacklevel=2)
+    linears: list[Any] = [uvqk_weight, uvqk_bias, output_weight, output_bias]
     uvqk_weight, uvqk_bias, output_weight, output_bias = [
-        each if each is None or each.dtype == dtype else each.to(dtype)
-        for each in (uvqk_weight, uvqk_bias, output_weight, output_bias)
+        each if each is None or each.dtype == dtype else each.to(dtype) for each in linears
     ]
     return Weights(
         input_norm_weight, input_norm_bias, uvqk_weight, uvqk_bias, norm_weight, norm_bias, output_weight, output_bias
     )
 
 
-def _run_in_pytorch(x: Tensor, weights: Weights, form: Form, keywords: dict[str, Any]) -> Tensor:
+def _run_in_pytorch(
+    x: Tensor, weights: Weights, form: Form, keywords: dict[str, Any], query_rows: Tensor | None
+) -> Tensor:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return hstu_mha(q=q, k=k, v=v, **keywords)
+        return _functional.attend({"q": q, "k": k, "v": v, **keywords})
 
-    return layer_body(pytorch_rowwise, x, weights, form, attend).y
+    return layer_body(pytorch_rowwise, x, weights, form, attend, query_rows).y
 
 
 def _form(config: HSTUConfig, dropout_ratio: float = 0.0, seed: Tensor | None = None) -> Form:
@@ -284,6 +288,7 @@ def _run(
     recompute: bool,
     given: Any,
     sequences: Sequences,
+    target_rows: int | None = None,
 ) -> Any:
     if (served := sequences.served()) is not None:
         return _serve(attention, projection, output, given, served)
@@ -292,33 +297,52 @@ def _run(
     x = checked_rows(config, weights.uvqk_weight.device, given)
     offsets = offsets_for("x", given, sequences.seq_offsets)
     dropout_ratio = config.output_dropout_ratio if output.training else 0.0
-    is_fused = runs_on_triton(attention.kernel, x.device, x.dtype)
+    targets = None if target_rows is None else select_targets(x, offsets, sequences.num_targets, target_rows)
+    query_rows = None if targets is None else targets.sources
 
     if is_intercepted(attention, HSTUAttention.forward):
-        if is_fused and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
             warnings.warn(_UNFUSED, stacklevel=2)
-        attend = _calling(attention, Sequences(offsets, *sequences[1:]))
-        return with_values(given, layer_body(pytorch_rowwise, x, weights, _form(config, dropout_ratio), attend).y)
+        attend = _calling(attention, Sequences(offsets, *sequences[1:]))  # which has a query for each row
+        y = layer_body(pytorch_rowwise, x, weights, _form(config, dropout_ratio), attend).y
+        y = y if query_rows is None else y.index_select(0, query_rows)
+    else:
+        keywords = mha_keywords(
+            config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
+        )
+        keywords["seq_offsets"] = offsets
+        if targets is not None:
+            keep_queries(keywords, x.shape[0], targets)
+        y = compute(config, x, weights, dropout_ratio, recompute, keywords, query_rows)
+    if targets is None:
+        return with_values(given, y)
+    return as_targets_of(given, blank_spare_rows(y, targets, target_rows), cast(Tensor, sequences.num_targets))
 
-    keywords = mha_keywords(
-        config, attention.kernel, attention.position_bias, attention.time_bias, sequences, x.shape[0]
-    )
-    keywords["seq_offsets"] = offsets
-    if is_fused and "attn_scale" in keywords and keywords["attn_scale"].requires_grad and torch.is_grad_enabled():
-        is_fused = False
+
+def compute(
+    config: HSTUConfig,
+    x: Tensor,
+    weights: Weights,
+    dropout_ratio: float,
+    recompute: bool,
+    keywords: dict[str, Any],
+    query_rows: Tensor | None = None,
+) -> Tensor:
+    """The layer, fused where it can be. `keywords` are the attention's, and are used up."""
+    if runs_on_triton(keywords["kernel"], x.device, x.dtype):
+        if not ("attn_scale" in keywords and keywords["attn_scale"].requires_grad and torch.is_grad_enabled()):
+            # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
+            seed = torch.randint(2**62, (1,), device=x.device) if dropout_ratio > 0 else None
+            fields = _functional.as_fields(keywords, x)
+            fields["query_rows"] = query_rows
+            return fused.run(x, weights, _form(config, dropout_ratio, seed), recompute, fields)
         if not torch.compiler.is_compiling():
             warnings.warn(_LEARNED_SCALE, stacklevel=2)
-    # Drawn outside the op, which then is a pure function: its backward and any recomputation see the same draw.
-    seed = torch.randint(2**62, (1,), device=x.device) if is_fused and dropout_ratio > 0 else None
-    form = _form(config, dropout_ratio, seed)
-    if is_fused:
-        y = fused.run(x, weights, form, recompute, as_fields(keywords, x))
-    elif recompute and torch.is_grad_enabled() and not x.is_meta and not torch.compiler.is_compiling():
-        # The compiler chooses for itself what to keep, and fails on a checkpoint that reads dynamic floats.
-        y = checkpoint(_run_in_pytorch, x, weights, form, keywords, use_reentrant=False)
-    else:
-        y = _run_in_pytorch(x, weights, form, keywords)
-    return with_values(given, y)
+    arguments = x, weights, _form(config, dropout_ratio), keywords, query_rows
+    # The compiler chooses for itself what to keep, and fails on a checkpoint that reads dynamic floats.
+    if recompute and torch.is_grad_enabled() and not x.is_meta and not torch.compiler.is_compiling():
+        return checkpoint(_run_in_pytorch, *arguments, use_reentrant=False)
+    return _run_in_pytorch(*arguments)
 
 
 torch.fx.wrap("_run")

@@ -14,9 +14,12 @@ from hstu_ops.modules._attention import LATER_KEYWORDS, Device, JaggedOrTensor, 
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
+from hstu_ops.modules._selection import as_targets_of, cut_histories, put_back
 from hstu_ops.serving import _calls
 from hstu_ops.serving._cache import PagedKVCache, Users
 from hstu_ops.serving._snapshot import CacheSnapshot
+
+_OPTIONAL = (*LATER_KEYWORDS, "target_rows")
 
 
 class HSTUStack(nn.Module):
@@ -60,8 +63,10 @@ class HSTUStack(nn.Module):
         key_ranges: Jagged | Tensor | None = None,
         max_seq_len: int | None = None,
         attn_scale: Jagged | Tensor | None = None,
+        target_rows: int | None = None,
+        kept_rows: int | None = None,
     ) -> JaggedOrTensor:
-        """Return x after every layer, in x's form and dtype.
+        """Return x after every layer, in x's form and dtype. A row that a cut leaves out stays as it was at the cut.
 
         Args:
             x: `[rows, embedding_dim]`: a JaggedTensor, a (values, offsets) pair, or a tensor with `seq_offsets`.
@@ -73,31 +78,42 @@ class HSTUStack(nn.Module):
             key_ranges: `[rows, R, 2]`, plain or jagged, as for `hstu_mha`. They narrow the config's mask.
             max_seq_len: This call's divisor, in place of the config's.
             attn_scale: Replaces `1 / max_seq_len`: 0-d, or one value for each row, plain or jagged.
+            target_rows: Return what `take_targets` would with this many `rows`, the sum of `num_targets` or any upper
+                bound. The last layer then computes no other row's query or output.
+            kept_rows: With `truncate_after_layer`, an upper bound on the rows that the cut leaves. It saves work where
+                none follows from the config: with `context_lens`, or with targets and no `target_rows`.
         """
-        later = {}
-        for name, value in zip(LATER_KEYWORDS, (key_ranges, max_seq_len, attn_scale), strict=True):
+        config = self.config
+        later: dict[str, Any] = {}
+        for name, value in zip(_OPTIONAL, (key_ranges, max_seq_len, attn_scale, target_rows), strict=True):
+            if value is None:
+                continue
             if isinstance(value, torch.fx.Proxy) and not all(_takes(layer, name) for layer in self.layers):
                 x = _without_keyword(x, value, name)  # a proxy may stand for None
-            elif value is not None:
+            else:
                 later[name] = value
-        key_ranges = later.get("key_ranges")
-        mask = None if key_ranges is None else mask_of(self.config)
-        batch = _prepare(x, seq_offsets, num_targets, self.config.contextual_seq_len, context_lens, key_ranges, mask)
-        values = batch[0]
+        key_ranges, target_rows = later.get("key_ranges"), later.pop("target_rows", None)
+        mask = None if key_ranges is None else mask_of(config)
+        batch = _prepare(x, seq_offsets, num_targets, config.contextual_seq_len, context_lens, key_ranges, mask)
+        keywords = {
+            "seq_offsets": batch[1],
+            "timestamps": timestamps,
+            "query_timestamps": query_timestamps,
+            "context_lens": context_lens,
+            "schedule": batch[2],
+            **later,
+        }
         if key_ranges is not None:
-            later["key_ranges"] = batch[3]
-        for layer in self.layers:
-            values = layer(
-                values,
-                num_targets,
-                seq_offsets=batch[1],
-                timestamps=timestamps,
-                query_timestamps=query_timestamps,
-                context_lens=context_lens,
-                schedule=batch[2],
-                **later,
-            )
-        return with_values(x, values)
+            keywords["key_ranges"] = batch[3]
+        values, uncut, kept, layers = batch[0], None, None, self.layers
+        for index, layer in enumerate(layers):
+            if index and index == config.truncate_after_layer:
+                uncut, cut = values, cut_histories(config, values, num_targets, keywords, kept_rows, target_rows)
+                values, keywords, kept = cut[0], {name: cut[1][name] for name in keywords}, cut[2]
+            if target_rows is not None and index == len(layers) - 1:
+                keywords["target_rows"] = target_rows
+            values = layer(values, num_targets, **keywords)
+        return _finish(x, values, num_targets, target_rows, uncut, kept)
 
     def prefill(
         self,
@@ -202,6 +218,17 @@ def _prepare(
     return values, offsets, *shared_schedule(offsets, values.shape[0], num_targets, contexts, key_ranges, mask)
 
 
+def _finish(x: Any, y: Tensor, num_targets: Any, target_rows: Any, uncut: Any, kept: Any) -> Any:
+    if target_rows is None:
+        return with_values(x, y if kept is None else put_back(y, uncut, kept))
+    if not torch.compiler.is_compiling() and y.shape[0] != target_rows:
+        raise ValueError(
+            f"with target_rows={target_rows} the last layer must return that many rows, got {y.shape[0]}: a wrapper, "
+            "a subclass or a hook must pass target_rows on, and return only the targets"
+        )
+    return as_targets_of(x, y, num_targets)
+
+
 def _takes(layer: nn.Module, keyword: str) -> bool:
     """Whether the layer does, and any that it wraps."""
     specs = (
@@ -218,4 +245,5 @@ def _without_keyword(x: Any, value: Any, keyword: str = "key_ranges") -> Any:
 
 torch.fx.wrap("_prepare")
 torch.fx.wrap("_without_keyword")
-torch.fx.wrap("with_values")
+torch.fx.wrap("cut_histories")
+torch.fx.wrap("_finish")

@@ -58,6 +58,11 @@ class PagedKVCache:
                 "a stack of several layers with causal=False cannot be cached: its history sees the candidates. "
                 "If key_ranges hide every later row, causal=True gives the same model"
             )
+        if config.truncate_after_layer:
+            raise ValueError(
+                "a stack with truncate_after_layer cannot be cached: each new event moves the cut, and so changes "
+                "the later layers' rows. Call the stack with target_rows"
+            )
         self.config, self.num_pages, self.page_size = config, num_pages, page_size
         pages, page = (config.num_layers, num_pages + 1), (page_size, config.num_heads)
         self.kv: Tensor | None = None

@@ -61,12 +61,20 @@ def expect(stack, batch, dropout_factor=1.0):
     """What `run` must return."""
     parameters = {name: value.detach().double().requires_grad_() for name, value in stack.named_parameters()}
 
-    def specification(x, **sequences):
+    def specification(x, target_rows=None, kept_rows=None, **sequences):
+        uncut = None
         for index in range(stack.config.num_layers):
+            if index and index == stack.config.truncate_after_layer:
+                kept, sequences = _cut(stack.config, **sequences)
+                uncut, x = x, x[kept]
             prefix = f"layers.{index}."
             own = {name.removeprefix(prefix): value for name, value in parameters.items() if name.startswith(prefix)}
             x = _layer(stack.config, own, x, dropout_factor, **sequences)
-        return x
+        if target_rows is None:
+            return x if uncut is None else uncut.index_put((kept,), x)
+        stops = zip(sequences["seq_offsets"][1:].tolist(), sequences["num_targets"].tolist(), strict=True)
+        targets = [row for stop, count in stops for row in range(stop - count, stop)]
+        return functional.pad(x[targets], (0, 0, 0, target_rows - len(targets)))
 
     return differentiate(specification, parameters, batch | {"x": batch["x"].detach().double().requires_grad_()})
 
@@ -95,6 +103,23 @@ def relative_errors(results, expected):
 def assert_close(results, expected, limit=2e-5):
     wrong = {name: error for name, error in relative_errors(results, expected).items() if not error <= limit}
     assert not wrong
+
+
+def _cut(c, seq_offsets, num_targets, context_lens=None, key_ranges=None, **by_row):
+    """The rows that a cut leaves, and the batch that they make."""
+    rows, offsets, ranges = [], [0], []
+    for b, (start, stop) in enumerate(itertools.pairwise(seq_offsets.tolist())):
+        context = c.contextual_seq_len if context_lens is None else int(context_lens[b])
+        history_end = stop - start - (0 if num_targets is None else int(num_targets[b]))
+        own = [j for j in range(stop - start) if j < context or j >= history_end - c.truncated_history_len]
+        rows += [start + j for j in own]
+        offsets.append(len(rows))
+        if key_ranges is not None:  # each end becomes the number of kept keys before it
+            ranges += [(key_ranges[start + j, ..., None] > key_ranges.new_tensor(own)).sum(-1) for j in own]
+    rows = seq_offsets.new_tensor(rows)
+    cut = {name: each[rows] if torch.is_tensor(each) and each.ndim else each for name, each in by_row.items()}
+    cut |= {"seq_offsets": rows.new_tensor(offsets), "num_targets": num_targets, "context_lens": context_lens}
+    return rows, cut | {"key_ranges": torch.stack(ranges) if ranges else None}
 
 
 def _layer(

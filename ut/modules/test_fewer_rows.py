@@ -1,0 +1,142 @@
+"""The targets alone, and histories cut between layers, equal the long way round."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from hstu_ops import PagedKVCache, take_targets
+from ut.support.backends import DEVICE, ON_GPU
+from ut.support.layer_reference import (
+    LAYER_KERNELS,
+    SMALL,
+    assert_close,
+    draw_ranges,
+    expect,
+    make_batch,
+    make_stack,
+    run,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:hstu_ops")
+BIASED = {"position_bias_len": 5, "time_bias_buckets": 12}
+CUT = {"num_layers": 2, "truncate_after_layer": 1, "truncated_history_len": 3}
+ALL_SILU = {"silu_on": "uvqk", "gating": "product", "norm_eps": 0.1, "residual": False}
+TARGETS = 7  # in make_batch()
+
+
+def with_everything(batch):
+    rows = len(batch["x"])
+    return batch | {
+        "context_lens": torch.arange(len(batch["num_targets"]), device=DEVICE),
+        "key_ranges": draw_ranges(rows),
+        "query_timestamps": batch["timestamps"] + 40,
+        "attn_scale": torch.linspace(0.05, 0.4, rows, device=DEVICE),
+    }
+
+
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
+@pytest.mark.parametrize(
+    ("changes", "recompute", "spare"), [({}, True, 0), (ALL_SILU, False, 2), (CUT | {"contextual_seq_len": 2}, True, 0)]
+)
+def test_the_targets_alone(changes, recompute, spare, kernel):
+    stack, batch = make_stack(kernel=kernel, recompute=recompute, **changes), make_batch()
+    batch["target_rows"] = TARGETS + spare
+    assert_close(run(stack, batch), expect(stack, batch))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "bounds"),
+    [("pytorch", {}), ("pytorch", {"kept_rows": 15}), ("pytorch", {"target_rows": 30})]
+    + [(kernel, {"target_rows": 8, "kept_rows": 17}) for kernel in LAYER_KERNELS],
+)
+def test_a_cut_with_biases_contexts_and_ranges(kernel, bounds):
+    stack, batch = make_stack(kernel=kernel, **CUT, **BIASED), with_everything(make_batch()) | bounds
+    assert_close(run(stack, batch), expect(stack, batch))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"causal": False},
+        {"max_attn_len": 2, "global_prefix_len": 1, "target_group_size": 2},
+        {"contextual_seq_len": 12},
+    ],
+)
+@pytest.mark.parametrize("keywords", [{"target_rows": TARGETS}, {"num_targets": None}])
+def test_a_cut_under_other_masks_between_padding_rows(changes, keywords):
+    stack, batch = make_stack(kernel="pytorch", **CUT | {"num_layers": 3}, **changes), make_batch() | keywords
+    batch["seq_offsets"] = batch["seq_offsets"].clamp(1, 21)
+    assert_close(run(stack, batch), expect(stack, batch))
+
+
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
+@pytest.mark.parametrize("lengths", [[], [0, 0], [2, 1]])
+def test_without_targets_all_is_zero(lengths, kernel):
+    results = run(make_stack(kernel=kernel, **CUT), make_batch(lengths) | {"target_rows": 2 * (lengths != [2, 1])})
+    assert not any(each.any() for each in results.values())
+
+
+@pytest.mark.filterwarnings("ignore:hstu_ops")
+def test_a_layer_returns_jagged_targets_also_through_a_hook():
+    layer, batch = make_stack().layers[0], make_batch()
+    x, num_targets = (batch["x"], batch["seq_offsets"]), batch["num_targets"]
+    expected, offsets = take_targets(layer(x, num_targets), num_targets, 9)
+    for _ in range(2):
+        y, y_offsets = layer(x, num_targets, target_rows=9)
+        assert_close({"y": y.detach()}, {"y": expected.detach()})
+        assert torch.equal(y_offsets, offsets)
+        layer.attention.register_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
+def test_the_other_rows_cost_only_their_keys_and_values(kernel):
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        make_stack(kernel=kernel)(**make_batch(), target_rows=TARGETS)
+    projections, pairs = (23 + TARGETS) * 20 * 28 + TARGETS * 36 * 20, 3 * 9 + 4 * 14
+    assert counter.get_total_flops() == 2 * (projections + pairs * 28)
+
+
+@pytest.mark.parametrize(("changes", "name"), [({}, "target_rows"), (CUT, "target_rows"), (CUT, "kept_rows")])
+def test_a_bound_that_is_too_low_is_refused(changes, name):
+    call = partial(make_stack(**changes), **make_batch(), **{name: TARGETS - 1})
+    if ON_GPU:
+        assert call().isnan().all()
+    else:
+        with pytest.raises(ValueError, match=f"{name} must be at least"):
+            call()
+
+
+def test_misuse_is_named():
+    with pytest.raises(ValueError, match="num_targets must say"):
+        make_stack()(**make_batch() | {"num_targets": None}, target_rows=3)
+    with pytest.raises(ValueError, match="attn_scale must have an entry for each of x's 23 rows"):
+        make_stack()(**make_batch(), target_rows=TARGETS, attn_scale=torch.ones(TARGETS, device=DEVICE))
+    skipping = make_stack()
+    skipping.layers[0].register_forward_hook(lambda layer, inputs, y: inputs[0])
+    with pytest.raises(ValueError, match="the last layer must return that many rows, got 23"):
+        skipping(**make_batch(), target_rows=TARGETS)
+    for change in {"num_layers": 1}, {"truncate_after_layer": 0}, {"truncated_history_len": 0}:
+        with pytest.raises(ValueError, match="truncate_after_layer must be"):
+            dataclasses.replace(SMALL, **CUT | change)
+    with pytest.raises(ValueError, match="cannot be cached"):
+        PagedKVCache(dataclasses.replace(SMALL, **CUT), 4)
+
+
+@pytest.mark.parametrize("tracer", ["fx", "export", "compile"])
+def test_a_traced_stack_serves_other_batches(tracer):
+    stack = make_stack(kernel=LAYER_KERNELS[-1], **CUT)
+    first, second = (make_batch(lengths) | {"target_rows": 8} for lengths in ([9, 0, 14], [3, 2, 8, 4]))
+    if tracer == "fx":
+        traced = torch.fx.symbolic_trace(stack)
+    elif tracer == "export":
+        shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in first} | {"target_rows": None}
+        traced = torch.export.export(stack, (), first, dynamic_shapes=shapes).module()
+    else:
+        torch.compiler.reset()
+        traced = torch.compile(stack, fullgraph=True, dynamic=True, backend="aot_eager")
+        assert_close(run(stack, first, traced), expect(stack, first))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(traced(**second), stack(**second))
