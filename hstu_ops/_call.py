@@ -88,7 +88,7 @@ class Call(NamedTuple):
     # The queries, which delta_offsets lays out, have no place among the keys and see them all.
     is_cross: Switch = False
 
-    # The rest is what FBGEMM's calls need. All but the first two need delta_offsets, and none takes a time bias.
+    # The rest is what FBGEMM's calls need. Most of it needs delta_offsets, and takes no time bias.
     # A row sees at most this many keys before and after its own position; -1 for no limit.
     keys_before: Annotated[int, About(in_layer=False)] = -1
     keys_after: Annotated[int, About(in_layer=False)] = -1
@@ -196,7 +196,8 @@ def has_ranges(call: Call) -> bool:
 
 def has_gaps(call: Call) -> bool:
     """Whether padding may lie between the sequences."""
-    return call.trims_to_fit or call.used_queries is not None or call.used_keys is not None
+    has_surplus = call.trims_to_fit and has_own_queries(call)
+    return has_surplus or call.used_queries is not None or call.used_keys is not None
 
 
 def output_dtype(call: Call) -> torch.dtype:

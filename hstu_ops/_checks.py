@@ -162,8 +162,11 @@ def _check_combination(call: Call) -> None:
         call.delta_offsets is None or call.time_bias is not None
     ):
         raise ValueError(
-            "used_queries, used_keys, trims_to_fit and last_page_lens need delta_offsets, and no time bias"
+            "used_queries, used_keys, last_page_lens and, for delta queries, trims_to_fit need delta_offsets, "
+            "and no time bias"
         )
+    if call.trims_to_fit and call.schedule is not None and not has_own_queries(call):
+        raise ValueError("trims_to_fit takes no schedule in self attention: the contexts in it are not trimmed")
 
 
 def check_kinds(call: Call) -> None:

@@ -3,7 +3,6 @@
 import re
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.nn.functional import pad
@@ -69,8 +68,7 @@ def _fields(inputs: Inputs, cache: Cache | None, settings: Settings) -> dict[str
     if is_whole and query_offsets is key_offsets and guard_or_false(q.shape[0] == k.shape[0]):
         if contexts is not None:
             # Where a context reaches into the targets, FBGEMM cuts it short and `hstu_mha` isolates every row.
-            history = key_offsets.diff() if targets is None else key_offsets.diff() - targets
-            fields["context_lens"] = torch.minimum(contexts, history)
+            fields.update(context_lens=contexts, trims_to_fit=True)
         return fields
 
     fields.update(delta_offsets=query_offsets, used_queries=used_queries, used_keys=used_keys, context_lens=contexts)

@@ -131,10 +131,11 @@ in_the_interpreter = pytest.mark.skipif(ON_GPU or not PORTABLE, reason="for Trit
     "case",
     [
         {"keys": (20, 3), "window": (5, 1), "rab_heads": 1},
+        {"keys": (20, 3), "targets": (4, 3), "contexts": (18, 1), "padding": 2},
         {"keys": (20, 3), "queries": (9, 8), "used_q": (7, 6), "used_k": (15, 3), "bounds": 3},
         {"keys": (20, 3), "queries": (9, 8), "targets": (4, 3), "contexts": (18, 1), "page_size": 4},
     ],
-    ids=["unequal_window", "func", "candidates"],
+    ids=["unequal_window", "long_context", "func", "candidates"],
 )
 def test_on_the_portable_kernels(case, monkeypatch):
     attend = _functional.attend
@@ -174,14 +175,7 @@ class OpsThatRun(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-CUTTING_CONTEXTS = ["sub", "sub", "minimum"]
-OTHER_OPS = {
-    "ranking": CUTTING_CONTEXTS,
-    "rab": ["mul", *CUTTING_CONTEXTS],
-    "shared_rab": CUTTING_CONTEXTS,
-    "func": ["constant_pad_nd"],
-    "func_alone": ["constant_pad_nd"],
-}
+OTHER_OPS = {"rab": ["mul"], "func": ["constant_pad_nd"], "func_alone": ["constant_pad_nd"]}
 
 
 on_every_case = pytest.mark.parametrize(
@@ -238,6 +232,15 @@ def test_an_even_window_needs_no_ranges(window):
     with OpsThatRun() as ops:
         ours(call)
     assert [(each.max_attn_len, each.keys_before, each.keys_after) for each in ops.calls] == [(3, -1, -1)]
+
+
+def test_the_op_refuses_a_schedule_whose_contexts_it_could_not_trim():
+    call = make_call((9, 4), contexts=(8, 1), targets=(3, 1), **EXACT)
+    with OpsThatRun() as ops:
+        ours(call)
+    table = torch.ops.hstu_ops.build_schedule(call["cu_seqlens_k"], 13, call["num_targets"], 0, call["num_contexts"])
+    with pytest.raises(ValueError, match="trims_to_fit takes no schedule"):
+        dispatch.forward(ops.calls[0]._replace(schedule=table))
 
 
 def test_the_ranges_of_func_have_the_same_strides_for_any_rows():
