@@ -25,7 +25,7 @@ from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
 from hstu_ops._call import Call, Grads
 from hstu_ops._kernels.portable import tuning as portable_tuning
 from hstu_ops._kernels.runtime.target import target_of
-from hstu_ops._kernels.signature import Regime, Signature, key_of, key_of_grads, specs_of, specs_of_grads
+from hstu_ops._kernels.signature import Regime, signature_of
 
 _WORST_ERROR = 0.003
 _SEED = 1  # not the one that the published figures use
@@ -78,13 +78,13 @@ def run(candidate: Candidate, batch: Batch) -> dict[str, torch.Tensor]:
     names = ("out",) if slot.pass_name == "forward" else ("dq", "dk", "dv")
     results = {name: torch.empty_like(q) for name in names}
     grads = None if "out" in results else Grads(batch.dout, **results)
-    key = candidate, key_of(call)
+    signature = signature_of(call, Regime(), grads)
+    key = candidate, signature
     if key not in _plans:
         backend: Any = import_module(f"hstu_ops._kernels.{slot.backend}")
         tuning = import_module(f"hstu_ops._kernels.{slot.backend}.tuning")
-        grad_specs = grads and specs_of_grads(key_of_grads(grads), q.device)
         with patch.object(tuning, "config_for", lambda *key: tuning.Config(*candidate.config)):
-            _plans[key] = backend.plan(Signature(specs_of(key_of(call)), Regime(), grad_specs))
+            _plans[key] = backend.plan(signature)
     _plans[key](call, grads or results["out"])
     return results
 

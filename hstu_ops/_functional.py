@@ -112,7 +112,7 @@ def attend(arguments: dict[str, Any]) -> Tensor:
         _checks.check_are_tensors({"delta_q" if arguments.get("is_delta") else "q": q})
     if arguments.get("is_cross"):
         _checks.check_are_tensors({"q_offsets": arguments["delta_offsets"], "k_offsets": arguments["seq_offsets"]})
-    return torch.ops.hstu_ops.mha.default(*attention.SCHEMA.encode(as_fields(arguments, q)))
+    return attention.call_mha(attention.SCHEMA.encode(as_fields(arguments, q)))
 
 
 @torch.fx.wrap

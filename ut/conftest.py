@@ -38,6 +38,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--random-batches-seed", type=int, default=0, help="picks another set of random batches")
     parser.addoption("--as-gpu", **older_gpu.OPTION)
+    parser.addoption("--replayed", action="store_true", help="take every result from a replay of a recording")
 
 
 def pytest_configure(config):
@@ -46,6 +47,10 @@ def pytest_configure(config):
             raise pytest.UsageError("--as-gpu needs an H100 or another sm_90 GPU")
         older_gpu.pose_as(config.option.as_gpu)
         config.stash[POSED_HERE] = True
+    if config.option.replayed:
+        from ut.support.launches import replay_every_call
+
+        replay_every_call()
     config.addinivalue_line("markers", "sanitizer: few and small enough to run under compute-sanitizer")
     config.addinivalue_line("markers", "compiles: builds kernels, so it runs early and others find them cached")
     if getattr(config.option, "maxschedchunk", 0) is None:

@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks, _index_values
-from hstu_ops._call import BIASES, Call, Grads, has_own_queries, output_dtype, query_offsets_of, schedule_shape
+from hstu_ops._call import (
+    BIASES,
+    Call,
+    Grads,
+    has_own_queries,
+    key_rows_of,
+    output_dtype,
+    query_offsets_of,
+    schedule_shape,
+)
 
 from . import registry
 from .masks.list_sizes import shared_list_bytes
+from .recording.recorder import opaque, setting
 from .schedule.split import count_splits
-from .signature import LONG_REACH, Regime, Signature, key_of, key_of_grads, planner, specs_of, specs_of_grads
+from .signature import LONG_REACH, Regime, Signature, planner, signature_of
 
 # From torch 2.9 on, reading allow_tf32 raises once a program has set fp32_precision.
 _HAS_FP32_PRECISION = torch.__version__ >= "2.9"
@@ -35,21 +45,15 @@ def record_backends() -> Iterator[list[tuple[str, str]]]:
         del _records[id(record)]
 
 
-class _Kind:
-    """The calls of one key. Plans are found by its identity, which is quicker to hash."""
-
-    def __init__(self, key: tuple[Any, ...]) -> None:
-        self.key = key
-        self.is_checked = False  # whether a call has passed the checks that depend on nothing but the key
-
-
-_kind_of = planner(_Kind)
+@opaque
+def _note_backend(direction: str, name: str) -> None:
+    if _records:
+        for record in list(_records.values()):
+            record.append((direction, name))
 
 
 @planner
-def plan_for(kind: _Kind, regime: tuple[Any, ...], grads: Any) -> tuple[str, registry.Plan]:
-    call = specs_of(kind.key)
-    signature = Signature(call, Regime(*regime), grads and specs_of_grads(grads, call.q.device))
+def plan_for(signature: Signature) -> tuple[str, registry.Plan]:
     name, backend = registry.choose(signature)
     return name, backend.plan(signature)
 
@@ -57,56 +61,49 @@ def plan_for(kind: _Kind, regime: tuple[Any, ...], grads: Any) -> tuple[str, reg
 class _Checked:
     """A call that has passed every check but that of the values in its index tensors."""
 
-    __slots__ = "call", "key_rows", "kind", "rows", "sequences"
-
     def __init__(self, call: Call) -> None:
-        self.call, self.kind = call, _kind_of(key_of(call))
-        if not self.kind.is_checked:
-            _checks.check_kinds(call)
-            _checks.check_constants(call)
-            self.kind.is_checked = True
+        _checks.check_kinds(call)
+        _checks.check_constants(call)
+        self.call = call
         self.rows, self.key_rows, self.sequences = _checks.check_sizes(call)
 
-    def run(self, results: Tensor | Grads, grads_key: tuple[Any, ...] | None) -> None:
-        call = self.call
-        q = call.q
-        if not (self.rows and self.key_rows and self.sequences and q.numel() and call.k.numel()):
-            self._fill_without_work(results)
+    def run(self, results: Tensor | Grads) -> None:
+        call, grads = self.call, results if isinstance(results, Grads) else None
+        if not (self.rows and self.key_rows and self.sequences and call.q.shape[1] and call.k.shape[0]):
+            _fill_without_work(call, results)
             return
-        key_splits = query_splits = 1
+        name, plan = plan_for(signature_of(call, self._regime(grads is not None), grads))
+        if call.time_bias is not None and call.query_times is None and has_own_queries(call):
+            call = call._replace(query_times=_times_of_delta_queries(call))
+        plan(call, results)
+        _note_backend("forward" if grads is None else "backward", name)
+
+    def _regime(self, is_backward: bool) -> Regime:
+        call, key_splits, query_splits = self.call, 1, 1
         if has_own_queries(call):
-            heads, device = (q.shape[1] if grads_key is None else call.k.shape[1]), q.device
-            key_splits = min(count_splits(self.rows, heads, self.key_rows, self.sequences, device), 3)
-            if grads_key is not None:
-                query_splits = min(count_splits(self.key_rows, heads, self.rows, self.sequences, device), 3)
-        regime = (
-            torch.are_deterministic_algorithms_enabled() if call.deterministic is None else call.deterministic,
-            q.dtype is torch.float32 and _allows_tf32(),
+            heads, device = (call.k if is_backward else call.q).shape[1], call.q.device
+            key_splits = min(3, count_splits(self.rows, heads, self.key_rows, self.sequences, device))
+            if is_backward:
+                query_splits = min(3, count_splits(self.key_rows, heads, self.rows, self.sequences, device))
+        return Regime(
+            setting(torch.are_deterministic_algorithms_enabled) if call.deterministic is None else call.deterministic,
+            call.q.dtype is torch.float32 and setting(_allows_tf32),
             # Under a window, rows see few keys however long their sequence is.
             (call.max_attn_len or call.max_seq_len) >= LONG_REACH,
             key_splits,
             query_splits,
             call.attn_bias is not None and self.sequences == 1,
         )
-        name, plan = plan_for(self.kind, regime, grads_key)
-        if _records:
-            for record in list(_records.values()):
-                record.append(("forward" if grads_key is None else "backward", name))
-        if call.time_bias is not None and call.query_times is None and has_own_queries(call):
-            call = call._replace(query_times=_times_of_delta_queries(call))
-        plan(call, results)
 
-    def _fill_without_work(self, results: Tensor | Grads) -> None:
-        """Zeros, as every row is padding; or NaN, if delta rows claim to end sequences that have no rows."""
-        call = self.call
-        for result in [results] if isinstance(results, Tensor) else results.results():
-            result.zero_()
-            if (
-                has_own_queries(call)
-                and not (call.is_cross or call.trims_to_fit)
-                and 0 in (call.k.shape[0], self.key_rows)
-            ):
-                result.masked_fill_(query_offsets_of(call).diff().any(), torch.nan)
+
+@opaque
+def _fill_without_work(call: Call, results: Tensor | Grads) -> None:
+    """Zeros, as every row is padding; or NaN, if delta rows claim to end sequences that have no rows."""
+    has_no_keys = 0 in (call.k.shape[0], key_rows_of(call))
+    for result in results.results() if isinstance(results, Grads) else [results]:
+        result.zero_()
+        if has_no_keys and has_own_queries(call) and not (call.is_cross or call.trims_to_fit):
+            result.masked_fill_(query_offsets_of(call).diff().any(), torch.nan)
 
 
 def _allows_tf32() -> bool:
@@ -114,6 +111,7 @@ def _allows_tf32() -> bool:
     return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32
 
 
+@opaque
 def _times_of_delta_queries(call: Call) -> Tensor:
     """The time of the key row that each query row is. Padding and malformed rows get any time in bounds."""
     assert call.key_times is not None
@@ -125,10 +123,10 @@ def _times_of_delta_queries(call: Call) -> Tensor:
 
 def forward(call: Call) -> Tensor:
     checked, q = _Checked(call), call.q
-    if call.validate or q.is_cpu or _index_values.validates_everywhere():
-        _index_values.check_values(call)
-    out = torch.empty(checked.rows, q.shape[1], call.v.shape[-1], dtype=output_dtype(call), device=q.device)
-    checked.run(out, None)
+    if call.validate or q.is_cpu or setting(_index_values.validates_everywhere):
+        opaque(_index_values.check_values)(call)
+    out = q.new_empty(checked.rows, q.shape[1], call.v.shape[-1], dtype=output_dtype(call))
+    checked.run(out)
     return out
 
 
@@ -151,7 +149,7 @@ def backward(
         None if time is None else time.new_empty(time.shape),
         None if dense is None else _dense_accumulator(dense, q, checked.sequences),
     )
-    checked.run(grads, key_of_grads(grads))
+    checked.run(grads)
     ddense = None if dense is None or grads.attn_bias is None else grads.attn_bias.to(dense.dtype)
     return dq, dk, dv, *(q.new_empty(0) if x is None else x for x in (grads.position_bias, grads.time_bias, ddense))
 

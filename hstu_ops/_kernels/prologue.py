@@ -236,7 +236,7 @@ class Prologue:
             else:
                 filled |= lists.regions(given)
         if zeroed or filled or self._filled:
-            words = given["zeroed_words"] = allocate_regions(given, self._device, zeroed, self._filled, filled) // 8
+            words = given["zeroed_words"] = allocate_regions(given, call.q, zeroed, self._filled, filled) // 8
             programs += -(-words // _ZEROED_WORDS.value)
         if programs:
             self._launch(programs, given)

@@ -5,7 +5,6 @@ A planner is handed a `Signature` and never the call, so its plan serves every c
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +13,8 @@ from torch import Tensor
 
 from hstu_ops._call import FIELDS, MAX_ROWS, Call, Grads
 
+from .recording.recorder import pinning
+
 _Planner = TypeVar("_Planner", bound=Callable[..., Any])
 
 MOST_PLANS = 512  # for each planner; the least recently used goes first
@@ -21,18 +22,22 @@ MOST_PLANS = 512  # for each planner; the least recently used goes first
 LONG_REACH = 4096
 
 
-_planners: list[Any] = []
+_caches: list[Any] = []
+
+
+def bounded_cache(function: _Planner) -> _Planner:
+    """Keep what a function makes, by its arguments. Threads that race may each make one, and share it."""
+    _caches.append(functools.lru_cache(MOST_PLANS)(function))
+    return _caches[-1]
 
 
 def planner(function: _Planner) -> _Planner:
-    """Keep the plans that a function makes, by its arguments. Threads that race may each make one, and share it."""
-    _planners.append(functools.lru_cache(MOST_PLANS)(function))
-    return _planners[-1]
+    return pinning(bounded_cache(function))
 
 
 def forget_plans() -> None:
-    """For tools that change what a planner reads besides its arguments, such as a table of tile sizes."""
-    for each in _planners:
+    """And recordings. For tools that change what a planner reads besides its arguments, such as a table of tiles."""
+    for each in _caches:
         each.cache_clear()
 
 
@@ -71,54 +76,22 @@ class Signature(NamedTuple):
     grads: Any = None  # likewise `Grads`; None for the forward pass
 
 
-_CONSTANTS = [field for field in FIELDS if field.type is not Tensor and not field.about.varies]
-_TENSORS = [(index, field.about.planned_from) for index, field in enumerate(FIELDS) if field.type is Tensor]
-_constants_of = operator.attrgetter(*(field.name for field in _CONSTANTS))
+def signature_of(call: Call, regime: Regime, grads: Grads | None = None) -> Signature:
+    """It knows how many pages a paged cache has."""
+    values: list[Any] = []
+    for field, value in zip(FIELDS, call, strict=True):
+        if value is None or field.about.varies:
+            value = None
+        elif field.type is Tensor:
+            is_pages = call.page_ids is not None and field.name in ("k", "v")
+            value = _spec_of(value, 0 if is_pages else field.about.planned_from)
+        elif field.about.is_length:
+            value = min(value, MAX_ROWS)
+        values.append(value)
+    return Signature(Call(*values), regime, grads and Grads._make(x if x is None else _spec_of(x, 1) for x in grads))
 
 
-def key_of(call: Call) -> tuple[Any, ...]:
-    """`specs_of` reads it. It runs on every call, so it makes plain tuples."""
-    key: list[Any] = [_constants_of(call), None if call.page_ids is None else (*call.k.shape,)[:1]]
-    for index, first in _TENSORS:
-        x: Any = call[index]
-        if x is None:
-            continue
-        if first is None:
-            key.append((index, x.dtype, x.device, x.ndim))
-        else:  # a slice of a torch.Size is slow
-            key.append((index, x.dtype, x.device, x.ndim, (*x.shape,)[first:], x.stride(), x.data_ptr() % 16))
-    return tuple(key)
-
-
-def specs_of(key: tuple[Any, ...]) -> Call:
-    """The call as a planner sees it. It knows how many pages a paged cache has."""
-    constants, pages, *tensors = key
-    values: dict[str, Any] = dict.fromkeys(Call._fields)
-    for field, value in zip(_CONSTANTS, constants, strict=True):
-        values[field.name] = min(value, MAX_ROWS) if field.about.is_length else value
-    for index, *description in tensors:
-        values[FIELDS[index].name] = _spec(*description)
-    if pages is not None:
-        values |= {name: values[name]._replace(shape=(*pages, *values[name].shape[1:])) for name in "kv"}
-    return Call(**values)
-
-
-def key_of_grads(grads: Grads) -> tuple[Any, ...]:
-    return tuple([x if x is None else (x.dtype, (*x.shape,)[1:], x.stride(), x.data_ptr() % 16) for x in grads])
-
-
-def specs_of_grads(key: tuple[Any, ...], device: torch.device) -> Grads:
-    specs: list[Any] = [x and _spec(x[0], device, len(x[1]) + 1, *x[1:]) for x in key]
-    return Grads(*specs)
-
-
-def _spec(
-    dtype: torch.dtype,
-    device: torch.device,
-    ndim: int,
-    sizes: tuple[int, ...] = (),
-    strides: tuple[int, ...] | None = None,
-    misalignment: int | None = None,
-) -> Spec:
-    shape = (None,) * (ndim - len(sizes)) + tuple(sizes)
-    return Spec(dtype, device, shape, strides, None if misalignment is None else misalignment == 0)
+def _spec_of(x: Any, first: int | None) -> Spec:
+    if first is None:
+        return Spec(x.dtype, x.device, (None,) * x.ndim)
+    return Spec(x.dtype, x.device, (*[None] * first, *x.shape[first:]), x.stride(), x.data_ptr() % 16 == 0)

@@ -11,6 +11,7 @@ from hstu_ops import _checks
 from hstu_ops._call import BIASES, FIELDS, MASK_SETTINGS, Call, output_dtype, query_offsets_of, schedule_shape
 from hstu_ops._kernels import dispatch
 from hstu_ops._kernels.masks.list_sizes import shared_list_bytes
+from hstu_ops._kernels.recording.recorder import opaque
 from hstu_ops._private_apis import pytorch as internals
 
 from .autograd import make_differentiable, pass_autograd_by
@@ -18,8 +19,7 @@ from .schema import Schema, define, library
 
 SCHEMA = Schema(FIELDS)
 
-_PLAIN_AUTOCAST = internals.plain_keysets("", "Autograd", "Autocast")
-_AUTOCAST_DEVICES = ("CPU", "CUDA", "XPU", "MPS")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _INDEX = {name: index for index, name in enumerate(SCHEMA.names)}
 
 
@@ -38,7 +38,7 @@ def _fake_forward(*args: Any) -> Tensor:
 
 
 def _new_qkv_grads(call: Call) -> list[Tensor]:
-    return [torch.empty_like(x, memory_format=torch.contiguous_format) for x in (call.q, call.k, call.v)]
+    return [x.new_empty(x.shape) for x in (call.q, call.k, call.v)]
 
 
 def _backward(dout: Tensor, bias_grads: Sequence[bool], *args: Any) -> tuple[Tensor, ...]:
@@ -118,6 +118,7 @@ build_block_lists = _define(
 )
 
 
+@opaque
 def _attn_scale_grad(call: Call, dout: Tensor) -> Tensor:
     """The output is linear in the scale. Unscaled, it could pass either end of fp16's range."""
     assert call.attn_scale is not None
@@ -138,24 +139,28 @@ def _differentiate(args: Sequence[Any], saved: object, dout: Tensor, wanted: Seq
     return grads
 
 
-_with_autograd = make_differentiable(mha, SCHEMA, _forward, _differentiate, "HSTUAttention")
-pass_autograd_by(mha_backward, mha_backward_into, build_schedule, build_block_lists)
-
-
-def _autocast(device_type: str, keyset: Any, *given: Any) -> Tensor:
+def _autocast(given: Sequence[Any]) -> list[Any]:
     """Casts q, k and v. Scales and biases keep their precision, as every backend applies them in fp32."""
     call, args = Call(*given), list(given)
+    device_type = call.q.device.type
+    if device_type not in _AUTOCAST_DEVICES or not torch.is_autocast_enabled(device_type):
+        return args
     # Casting a paged cache would copy all of it, so there the queries take its dtype.
     dtype = torch.get_autocast_dtype(device_type) if call.page_ids is None else call.k.dtype
     for name in ("q", "k", "v") if call.page_ids is None else ("q", "target_k", "target_v"):
         tensor = getattr(call, name)
         if tensor is not None and tensor.dtype not in (dtype, torch.float64) and tensor.is_floating_point():
             args[_INDEX[name]] = tensor.to(dtype)
-    if keyset.raw_repr() in _PLAIN_AUTOCAST:
-        return _with_autograd(None, args)
+    return args
+
+
+def _autocast_kernel(*given: Any) -> Tensor:
+    args = _autocast(given)
     with internals.without_autocast():
         return mha(*args)
 
 
+call_mha = make_differentiable(mha, SCHEMA, _forward, _differentiate, "HSTUAttention", _autocast)
+pass_autograd_by(mha_backward, mha_backward_into, build_schedule, build_block_lists)
 for _device in _AUTOCAST_DEVICES:
-    library.impl(mha, functools.partial(_autocast, _device.lower()), f"Autocast{_device}", with_keyset=True)
+    library.impl(mha, _autocast_kernel, f"Autocast{_device.upper()}")

@@ -1,6 +1,5 @@
-"""Makes an op differentiable, in a fraction of the host time that `torch.library.register_autograd` takes."""
+"""Makes an op differentiable, and gives eager calls a way to it that takes less time than PyTorch's dispatcher."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,14 +9,13 @@ from torch.autograd import forward_ad
 
 from hstu_ops._private_apis import pytorch as internals
 
-from .schema import Schema, library
+from .replay import Kinds, Places, kinds_of, places_of
+from .schema import Schema, library, varying_in
 
 # Takes the op's arguments, its results after the first, the first one's gradient, and the names of the arguments that
 # need one. Returns at least their gradients.
 Differentiate = Callable[[Sequence[Any], Sequence[Tensor], Tensor, Sequence[str]], dict[str, Tensor]]
-
-_AS_IT_IS = contextlib.nullcontext()
-_PLAIN = internals.plain_keysets("", "Autograd")
+Arguments = Callable[[Sequence[Any]], Any]  # a function of an op's arguments
 
 
 class _NoDoubleBackward(torch.autograd.Function):
@@ -38,67 +36,100 @@ def _refuse_tangents(args: Sequence[Any]) -> None:
         raise NotImplementedError("hstu_ops does not support forward-mode differentiation")
 
 
+def _forward(ctx: Any, call: tuple[Any, Kinds, Sequence[Any]], *tensors: Tensor) -> Any:
+    """Autograd takes time for each argument, so it is handed only the tensors."""
+    run, ctx.gradients, numbers = call
+    ctx.numbers = numbers
+    results = run(numbers, tensors)
+    if type(results) is tuple:
+        ctx.mark_non_differentiable(*results[1:])
+        ctx.set_materialize_grads(False)
+        tensors += results[1:]
+    ctx.save_for_backward(*tensors)
+    return results
+
+
+def _backward(ctx: Any, dout: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    if dout is None:
+        return (None,) * len(ctx.needs_input_grad)
+    tensors = (*ctx.saved_tensors, dout)
+    if not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling() or internals.is_watched()):
+        if (kind := ctx.gradients.find(tensors)) is not None:
+            return kind.run(ctx.numbers, tensors)
+    with torch.no_grad(), internals.without_autocast():
+        grads = ctx.gradients.function(ctx.numbers, tensors)
+    if not torch.is_grad_enabled():
+        return grads
+    return tuple(grad if grad is None else _NoDoubleBackward.apply(grad, *tensors) for grad in grads)
+
+
 def make_differentiable(
-    op: Any, schema: Schema, run: Callable[..., Any], differentiate: Differentiate, node_name: str
-) -> Callable[[Any, Sequence[Any]], Any]:
-    """`run` is the op's implementation. Only its first result has a gradient.
+    op: Any,
+    schema: Schema,
+    implementation: Callable[..., Any],
+    differentiate: Differentiate,
+    node_name: str,
+    autocast: Arguments = list,
+) -> Arguments:
+    """Only the op's first result has a gradient. `autocast` gives the arguments as autocast would cast them.
 
-    Returns the autograd kernel, which takes the dispatch keys, or None for plain tensors, and the arguments.
+    Returns what to call in place of the op. It leaves the dispatcher out where nothing could tell.
     """
-    tensor_indices = [index for index, field in enumerate(schema.fields) if field.type is Tensor]
-    tensors_among = [[index for index in tensor_indices if index < count] for count in range(len(schema.fields) + 1)]
-
-    def below_autograd(keyset: Any, args: Sequence[Any]) -> Any:
-        return run(*args) if keyset is None else internals.below_autograd(op, keyset, args)
-
-    def forward(ctx: Any, call: tuple[Any, Sequence[Any], list[int]], *tensors: Tensor) -> Any:
-        """Autograd takes time for each argument, so it is handed only the tensors, and `call` says where they go."""
-        keyset, args, ctx.indices = call
-        results, others = below_autograd(keyset, args), list(args)
-        for index in ctx.indices:
-            others[index] = None
-        ctx.others = others
-        if type(results) is tuple:
-            ctx.mark_non_differentiable(*results[1:])
-            ctx.set_materialize_grads(False)
-            tensors += results[1:]
-        ctx.save_for_backward(*tensors)
-        return results
-
-    def backward(ctx: Any, dout: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-        args, tensors, indices = list(ctx.others), ctx.saved_tensors, ctx.indices
-        if dout is None:
-            return None, *[None] * len(indices)
-        for index, tensor in zip(indices, tensors, strict=False):
-            args[index] = tensor
-        wanted = [
-            needed and schema.names[index] for index, needed in zip(indices, ctx.needs_input_grad[1:], strict=True)
-        ]
-        makes_graph = torch.is_grad_enabled()
-        with torch.no_grad() if makes_graph else _AS_IT_IS, internals.without_autocast():
-            grads = differentiate(args, tensors[len(indices) :], dout, wanted)
-        if makes_graph:
-            grads = {name: _NoDoubleBackward.apply(grads[name], dout, *tensors) for name in wanted if name}
-        return None, *[grads[name] if name else None for name in wanted]
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_backward)}
     function: Any = type(node_name, (torch.autograd.Function,), methods)
-    apply_plain = internals.apply_without_functorch(function)
+    apply_plain, varying = internals.apply_without_functorch(function), varying_in(op)
 
-    def with_autograd(keyset: Any, args: Sequence[Any]) -> Any:
-        if internals.in_forward_mode():
-            _refuse_tangents(args)
-        if torch.is_grad_enabled() and internals.any_requires_grad(*args):
-            indices = [index for index in tensors_among[len(args)] if args[index] is not None]
-            apply = apply_plain if keyset is None else function.apply
-            return apply((keyset, args, indices), *map(args.__getitem__, indices))
-        return below_autograd(keyset, args)
+    def gradients_of(places: Places, args: Sequence[Any]) -> Kinds | None:
+        """The backward pass, if there is one. It takes the op's tensors, its saved results, and the gradient."""
+        constants = places.constants_of(args)
+        wanted = [schema.names[index] if args[index].requires_grad else "" for index in places.tensors]
+
+        def gradients(numbers: Sequence[Any], tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+            arguments = places.join(constants, numbers, tensors[: len(wanted)])
+            grads = differentiate(arguments, tensors[len(wanted) : -1], tensors[-1], wanted)
+            return None, *[grads[name] if name else None for name in wanted]
+
+        return Kinds(gradients) if any(wanted) else None
 
     def kernel(keyset: Any, *args: Any) -> Any:
-        return with_autograd(None if keyset.raw_repr() in _PLAIN else keyset, args)
+        if internals.in_forward_mode():
+            _refuse_tangents(args)
+        if not (torch.is_grad_enabled() and internals.any_requires_grad(*args)):
+            return internals.below_autograd(op, keyset, args)
+        places = places_of(varying, *map(type, args))
+        call = (
+            lambda *_: internals.below_autograd(op, keyset, args),
+            gradients_of(places, args),
+            places.numbers_of(args),
+        )
+        return function.apply(call, *places.tensors_of(args))
+
+    def call(args: Sequence[Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling() or internals.is_watched():
+            return op(*args)
+        if not internals.is_any_autocast_enabled():
+            return call_without_autocast(args)
+        args = autocast(args)
+        with internals.without_autocast():
+            return call_without_autocast(args)
+
+    def call_without_autocast(args: Sequence[Any]) -> Any:
+        places = places_of(varying, *map(type, args))
+        tensors = places.tensors_of(args)
+        if (
+            not places.is_plain
+            or (kind := kinds_of(implementation, places, places.constants_of(args)).find(tensors)) is None
+        ):
+            return op(*args)
+        if torch.is_grad_enabled():
+            if kind.backward is None:
+                kind.backward = not internals.is_below_autograd() and (gradients_of(places, args) or False)
+            if kind.backward:
+                return apply_plain((kind.run, kind.backward, places.numbers_of(args)), *tensors)
+        return kind.run(places.numbers_of(args), tensors)
 
     library.impl(op, kernel, "Autograd", with_keyset=True)
-    return with_autograd
+    return call
 
 
 def pass_autograd_by(*ops: Any) -> None:

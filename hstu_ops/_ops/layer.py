@@ -214,7 +214,7 @@ def _differentiate(
     return grads
 
 
-make_differentiable(layer, SCHEMA, _forward, _differentiate, "HSTULayer")
+_call_layer = make_differentiable(layer, SCHEMA, _forward, _differentiate, "HSTULayer")
 pass_autograd_by(layer_backward)
 
 
@@ -228,4 +228,4 @@ def run(x: Tensor, weights: Weights, form: Form, recompute: bool, fields: dict[s
     for name, value, default in zip(Form._fields, form, _FORM_DEFAULTS, strict=True):
         if default is REQUIRED or value != default:  # each trailing argument takes time in the dispatcher
             fields[name] = value
-    return layer(*SCHEMA.encode(fields))[0]
+    return _call_layer(SCHEMA.encode(fields))[0]

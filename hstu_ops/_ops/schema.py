@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from hstu_ops import _checks
-from hstu_ops._call import MAX_ROWS, REQUIRED, Field
+from hstu_ops._call import FIELDS, MAX_ROWS, REQUIRED, Field
+from hstu_ops._kernels.recording.recorder import INLINED
+from hstu_ops._private_apis.pytorch import argument_names
+
+from .replay import replaying
 
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+_VARYING = {"rows", "batch", *(field.name for field in FIELDS if field.about.varies)}
 
 library = torch.library.Library("hstu_ops", "DEF")
 
@@ -19,9 +24,16 @@ def define(
 ) -> Any:
     """Return the new op. Its fake also serves meta tensors."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    library.impl(name, implementation, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.hstu_ops, name).default
+    library.impl(name, replaying(implementation, varying_in(op)), "CompositeExplicitAutograd")
     torch.library.register_fake(f"hstu_ops::{name}", fake, lib=library)
-    return getattr(torch.ops.hstu_ops, name).default
+    INLINED[op] = implementation
+    return op
+
+
+def varying_in(op: Any) -> frozenset[int]:
+    """Where it takes numbers that change from batch to batch."""
+    return frozenset(index for index, name in enumerate(argument_names(op)) if name in _VARYING)
 
 
 def _declare(field: Field) -> str:
@@ -51,7 +63,7 @@ class Schema:
                 args[index] = value
                 if index >= end:
                     end = index + 1
-                if type(value) is not kind or (kind is int and value > MAX_ROWS):
+                if type(value) is not kind or (type(value) is int and abs(value) > MAX_ROWS):
                     is_plain = is_plain and kind is Tensor and type(value) is torch.nn.Parameter
         if is_plain:
             return args[:end]

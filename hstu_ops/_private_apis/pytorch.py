@@ -23,19 +23,65 @@ any_requires_grad = torch._C._any_requires_grad
 # neither function.
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# These allocate in a third of `torch.empty`'s time, on the current device. Inductor's programs use them.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda
+# The public forms ask about one device type, or do not exist.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_profiling = torch._C._autograd._profiler_enabled
+
+_PLAIN_KEYS = [
+    functools.reduce(
+        DispatchKeySet.__or__,
+        (
+            DispatchKeySet(getattr(DispatchKey, key))
+            for key in (name, f"Autograd{name}", "ADInplaceOrView", "BackendSelect")
+        ),
+    ).raw_repr()
+    for name in ("CPU", "CUDA")
+]
 
 
-def plain_keysets(*prefixes: str) -> frozenset[int]:
-    """The dispatch keys of ordinary CPU or CUDA tensors under no mode, as `KeySet.raw_repr` gives them.
+def need_no_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are ordinary CPU or CUDA tensors under no mode, so that it could only lead to our own kernels."""
+    included = torch._C._dispatch_tls_local_include_set()
+    keys = functools.reduce(DispatchKeySet.__or__, map(torch._C._dispatch_keys, tensors), included)
+    bits = (keys - torch._C._dispatch_tls_local_exclude_set()).raw_repr()
+    return any(bits & ~plain == 0 for plain in _PLAIN_KEYS)
 
-    Each trip through the dispatcher costs microseconds, and with these keys it could only lead to our next kernel.
+
+def is_below_autograd() -> bool:
+    """As inside another library's op, where the dispatcher would not differentiate ours."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradFunctionality)
+
+
+def is_watched() -> bool:
+    """Whether something expects to see each op's call, though no tensor's dispatch keys say so."""
+    return _has_function_mode() or _is_profiling() or forward_ad._current_level >= 0
+
+
+def guard_for_tensors_like(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """One C call that tells whether tensors differ from these only in their addresses and first sizes.
+
+    It compares types, dtypes, devices, `requires_grad`, sizes, strides, and the dispatch keys of tensors and thread.
     """
-    return frozenset(
-        functools.reduce(
-            DispatchKeySet.__or__, (DispatchKeySet(getattr(DispatchKey, prefix + device)) for prefix in prefixes)
-        ).raw_repr()
-        for device in ("CPU", "CUDA")
-    )
+    firsts = {id(x): index for index, x in reversed(list(enumerate(tensors)))}
+    if len(firsts) < len(tensors):  # Dynamo's guard fails wherever a tensor comes twice
+        groups = [sorted(firsts.values())]
+        groups.append([index for index in range(len(tensors)) if index not in groups[0]])
+        (first, matches), (rest, match) = [
+            (group, guard_for_tensors_like([tensors[index] for index in group])) for group in groups
+        ]
+        return lambda *given: matches(*[given[index] for index in first]) and match(*[given[index] for index in rest])
+    sizes: Any = [[None, *x.shape[1:]][: x.ndim] for x in tensors]
+    strides: Any = [list(x.stride()) for x in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def argument_names(op: Any) -> list[str]:
+    """An op's schema has no public name."""
+    return [argument.name for argument in op._schema.arguments]
 
 
 def below_autograd(op: Any, keyset: KeySet, args: Sequence[Any]) -> Any:

@@ -24,6 +24,7 @@ _PARAMETER = re.compile(r"\.param\b[^,]*?\.[usbf](\d+)[^,\[]*(?:\[(\d+)\])?")
 class Binary(NamedTuple):
     """What it takes to launch a compiled kernel through the CUDA driver."""
 
+    name: str
     function: int  # a CUfunction
     threads: int
     shared_bytes: int
@@ -40,6 +41,7 @@ def binary_of(compiled: Any) -> Binary:
     declared = _PARAMETER.findall(entry[1]) if entry else []
     extras = "global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl"
     return Binary(
+        compiled.name,
         compiled.function,
         32 * metadata.num_warps,
         metadata.shared,

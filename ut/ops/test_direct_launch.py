@@ -85,7 +85,7 @@ def gpu(monkeypatch, unchecked):
     """A stand-in for a GPU, its driver and Triton, with one kernel that takes every kind of argument."""
     fake = SimpleNamespace(driver=FakeDriver(), public=[], checks=[], capturing=False, mismatch=None, capability=90)
     sizes, maps = [struct.calcsize(code) for code in FORMATS], [{"block_size": [1, 8], "swizzle": 3}]
-    fake.binary = internals.Binary(FUNCTION, 384, 70_000, TYPES, sizes, maps, False)
+    fake.binary = internals.Binary("kernel", FUNCTION, 384, 70_000, TYPES, sizes, maps, False)
 
     def compare(device):
         fake.checks.append(device)
@@ -202,7 +202,7 @@ def test_the_self_check_passes_and_is_no_sync_to_pytorch(backend, variant, unche
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert list(probe._trusted.values()) == [True] and not unchecked()
-    assert len(work.kernels) == 4 and len(set(work.through_triton) - {"hstu_probe"}) == len(work.through_triton) - 2
+    assert len(work.kernels) == 4 and len(work.through_triton) == 2
     assert_equal(second, first)
 
 
@@ -214,7 +214,7 @@ def test_results_are_right_where_direct_launches_are_not(backend, variant, fault
     if fault == "no launch":
         monkeypatch.setattr(driver.DirectLaunch, "run", lambda *arguments: 0)
     elif fault == "stale numbers":
-        monkeypatch.setattr(driver.DirectLaunch, "run", lambda *given: launch(*given[:-1], given[-1] | {"narrow": 0}))
+        monkeypatch.setattr(driver.DirectLaunch, "run", lambda *given: launch(*given[:-1], [0] * len(given[-1])))
     elif fault == "unknown release":
         monkeypatch.setattr(internals, "KNOWN_LAUNCHERS", ((3, 0), (3, 1)))
     else:

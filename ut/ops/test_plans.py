@@ -261,8 +261,8 @@ def test_plans_are_bounded():
     x, offsets = torch.ones(1, 1, 1), torch.tensor([0, 1])
     for index in range(signature.MOST_PLANS + 5):
         hstu_mha(1, 1.0 + index, x, x, x, offsets)
-    assert dispatch.plan_for.cache_info().currsize == signature.MOST_PLANS
-    assert all(planner.cache_info().currsize <= signature.MOST_PLANS for planner in signature._planners)
+    assert dispatch.plan_for.__wrapped__.cache_info().currsize == signature.MOST_PLANS
+    assert all(cache.cache_info().currsize <= signature.MOST_PLANS for cache in signature._caches)
 
 
 @on_variants([CAUSAL], QUICK)

@@ -8,10 +8,13 @@ import torch._dynamo  # custom ops import it on their first call, when it would 
 
 import hstu_ops
 from hstu_ops._call import MASK_SETTINGS
+from hstu_ops._private_apis import pytorch as internals
 from ut.support.backends import ON_GPU
 
 DIFFERENTIABLE = ("q", "delta_q", "k", "v", "attn_scale", "position", "time", "attn_bias")
 RELATIVE_BIAS_FIELDS = ("position", "time", "key_times", "query_times")
+_ALLOCATORS = [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]
+_ALLOCATORS += [(internals, "empty_on_cpu"), (internals, "empty_on_cuda")]
 
 
 @contextmanager
@@ -28,7 +31,7 @@ def poisoned_allocations(fill=torch.nan):
         return allocate_poisoned
 
     with ExitStack() as patches:
-        for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        for owner, name in _ALLOCATORS:
             patches.enter_context(mock.patch.object(owner, name, poisoning(getattr(owner, name))))
         yield
 

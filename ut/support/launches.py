@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
 from hstu_ops._kernels import signature
+from hstu_ops._kernels.recording.recorder import record
+from hstu_ops._ops import replay
 from ut.support.backends import HAS_TRITON
 from ut.support.paths import ROOT
 
@@ -20,28 +22,49 @@ class Work:
 
 
 def _plans_made():
-    return sum(planner.cache_info().misses for planner in signature._planners)
+    return sum(
+        cache.cache_info().misses for cache in signature._caches if cache not in (replay.places_of, replay.kinds_of)
+    )
 
 
 @contextmanager
 def watching():
     work, before = Work(), _plans_made()
-    if HAS_TRITON:
-        from hstu_ops._kernels.runtime.launcher import Launch
+    with ExitStack() as patches:
+        if HAS_TRITON:
+            from hstu_ops._kernels.runtime.driver import DirectLaunch
+            from hstu_ops._kernels.runtime.launcher import Launch
 
-        def noting(method, names):
-            def note(self, programs, given):
-                names.append(self._kernel.function.fn.__name__)
-                return method(self, programs, given)
+            def through_triton(self, *arguments, launch=Launch.through_triton):
+                for names in work.kernels, work.through_triton:
+                    names.append(self._kernel.function.fn.__name__)
+                return launch(self, *arguments)
 
-            return note
+            def run(self, *arguments, launch=DirectLaunch.run):
+                work.kernels.append(self.name)
+                return launch(self, *arguments)
 
-        launch, public = noting(Launch.__call__, work.kernels), noting(Launch.through_triton, work.through_triton)
-        with mock.patch.multiple(Launch, __call__=launch, through_triton=public):
-            yield work
-    else:
+            patches.enter_context(mock.patch.object(Launch, "through_triton", through_triton))
+            patches.enter_context(mock.patch.object(DirectLaunch, "run", run))
         yield work
     work.new_plans = _plans_made() - before
+    for names in work.kernels, work.through_triton:
+        names[:] = [name for name in names if name != "hstu_probe"]
+
+
+def replay_every_call():
+    """From now on every result that could come from a replay does: a call that finds no recording first makes one."""
+
+    def record_and_replay(self, numbers, tensors):
+        try:
+            recording = record(self._function, numbers, tensors)[1]
+        except Exception:
+            self._function(numbers, tensors)  # the error for bad input
+            raise
+        self.recordings = (*self.recordings, recording)[-replay.MOST_RECORDINGS :]
+        return recording(numbers, tensors)
+
+    replay.is_due, replay.Kind._record = lambda misses: True, record_and_replay
 
 
 def on_a_fresh_plan(function, *args, **keywords):

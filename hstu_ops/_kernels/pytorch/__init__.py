@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from hstu_ops._call import Call
+from hstu_ops._kernels.recording.recorder import opaque
 from hstu_ops._kernels.registry import Plan, refuse
 from hstu_ops._kernels.signature import Signature
 
@@ -24,6 +25,7 @@ def is_preferred(signature: Signature) -> bool:
 def plan(signature: Signature) -> Plan:
     is_backward = signature.grads is not None
 
+    @opaque
     def run(call: Call, results: Any) -> None:
         if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
             reason = "the PyTorch path reads the sequence lengths on the host, which a CUDA graph cannot capture"

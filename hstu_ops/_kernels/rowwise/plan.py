@@ -90,7 +90,7 @@ def normalize(x: Tensor, weights: Weights, form: Form) -> Tensor:
     x, weight, bias = x.contiguous(), weights.input_norm_weight, weights.input_norm_bias
     if weight is not None and bias is not None:
         weight, bias = weight.contiguous(), bias.contiguous()
-    normed = torch.empty_like(x, dtype=weights.uvqk_weight.dtype)
+    normed = x.new_empty(x.shape, dtype=weights.uvqk_weight.dtype)
     _run("hstu_norm_forward", x, {"x": x, "weight": weight, "bias": bias, "normed": normed}, form.norm_eps)
     return normed
 
@@ -100,7 +100,7 @@ def normalize_backward(
 ) -> tuple[Tensor, Tensor | None]:
     """Return dx with `dresidual` added, and the gradients of the norm's parameters. Gradients come contiguous."""
     x, weight = x.contiguous(), weights.input_norm_weight
-    dx = torch.empty_like(x)
+    dx = x.new_empty(x.shape)
     given = {"dnormed": dnormed, "dresidual": dresidual, "x": x, "dx": dx}
     given["weight"] = weight if weight is None else weight.contiguous()
     return dx, _run("hstu_norm_backward", x, given, form.norm_eps)

@@ -47,7 +47,7 @@ class Described(Given):
         return unchecked_descriptor(self.kind, base=given[self.name], **self.fields)
 
 
-def allocate_regions(given: dict[str, Any], device: torch.device, first: dict[str, int], *more: dict[str, int]) -> int:
+def allocate_regions(given: dict[str, Any], like: torch.Tensor, first: dict[str, int], *more: dict[str, int]) -> int:
     """Make one buffer for regions of these sizes in bytes, since an allocation takes as long as a launch.
 
     Returns the bytes that those of `first` span.
@@ -58,7 +58,7 @@ def allocate_regions(given: dict[str, Any], device: torch.device, first: dict[st
             starts[name] = total
             total += size + -size % _REGION_ALIGNMENT
         span = total if span is None else span
-    scratch = given["scratch"] = torch.empty(total, dtype=torch.uint8, device=device)
+    scratch = given["scratch"] = like.new_empty(total, dtype=torch.uint8)
     address = scratch.data_ptr()
     for name, start in starts.items():
         given[name] = address + start

@@ -1,10 +1,9 @@
 """A compiled kernel's arguments, kept as the CUDA driver takes them, so that a launch writes only those that change."""
 
 import ctypes
-import operator
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import c_float, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -36,11 +35,6 @@ MISMATCHES = Mismatch, AttributeError, LookupError, TypeError, ValueError, OSErr
 def cuda() -> ctypes.CDLL:
     """The driver. Its functions return 0 on success."""
     return ctypes.CDLL("libcuda.so.1")
-
-
-def getter_of(names: Sequence[str]) -> Callable[[dict[str, Any]], Sequence[Any]]:
-    """`itemgetter`, but with a sequence for any number of names."""
-    return operator.itemgetter(*names) if len(names) > 1 else lambda given: [given[name] for name in names]
 
 
 def _leaves(argument: Any, kind: Any, given: dict[str, Any]) -> Iterator[tuple[Any, str]]:
@@ -81,6 +75,7 @@ class DirectLaunch:
         """`tensors` names those of `given` whose addresses `run` will be handed."""
         if binary.needs_triton:
             raise Mismatch("a kernel needs scratch memory or launch attributes")
+        self.name = binary.name
         self._maps: list[tuple[int, _TensorMap]] = []
         self._kept: list[Any] = []
         numbers: list[str] = []
@@ -118,7 +113,7 @@ class DirectLaunch:
         self._block = (c_uint64 * (layout_of_block.size // 8))()
         words = ctypes.addressof(self._block) + struct.calcsize(_CONFIG_FORMAT)
         self._parameters = (c_void_p * len(places))(*(address or words + 8 * word for _, address, word in places))
-        self._pack, self._numbers_of = layout_of_block.pack_into, getter_of(numbers)
+        self._pack, self._numbers = layout_of_block.pack_into, numbers
         self._shape = grid_y, 1, binary.threads, 1, 1, binary.shared_bytes
         self._function = c_void_p(binary.function)
         self._launch, self._point = cuda().cuLaunchKernelEx, cuda().cuTensorMapReplaceAddress
@@ -129,9 +124,12 @@ class DirectLaunch:
         self._kept.append(ctypes.create_string_buffer(packed))
         return len(packed), ctypes.addressof(self._kept[-1]), 0
 
-    def run(self, programs: int, stream: int, addresses: list[int], given: dict[str, Any]) -> int:
+    def numbers_of(self, given: dict[str, Any]) -> tuple[float, ...]:
+        return tuple([given[name] for name in self._numbers])
+
+    def run(self, programs: int, stream: int, addresses: Sequence[int], numbers: Sequence[float]) -> int:
         """Return the driver's error code. The driver has copied the arguments by then."""
-        block, numbers = self._block, self._numbers_of(given)
+        block = self._block
         with self._lock:
             self._pack(block, 0, programs, *self._shape, stream, *addresses, *numbers)
             for index, tensor_map in self._maps:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -11,12 +10,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from hstu_ops._kernels.recording.recorder import Recorder, active
 from hstu_ops._kernels.registry import warn_once
 from hstu_ops._private_apis.pytorch import current_cuda_device, current_cuda_stream
 from hstu_ops._private_apis.triton import binary_of, has_launch_hooks, hash_callees_first
 
 from .arguments import Described, Given, Region, with_values
-from .driver import MISMATCHES, DirectLaunch, Mismatch, getter_of
+from .driver import MISMATCHES, DirectLaunch, Mismatch
 
 _SCALAR_TYPES = (tl.int32, tl.int64, tl.float32)
 _MOST_PROGRAMS = 2**31 - 1
@@ -86,7 +86,7 @@ class Launch:
     ) -> None:
         self._kernel, self._options, self._bound, self._grid_y = kernel, options, bound, grid_y
         self._device = device.index if device.type == "cuda" else -1
-        self._tensors_of: Any = None
+        self._tensors: list[str] = []  # the names of those whose addresses a direct launch takes
         # By which addresses are aligned, since Triton compiles for that.
         self._direct: dict[tuple[bool, ...], DirectLaunch] = {}
         self._compiled: list[Any] = []  # which own the functions that those launch
@@ -96,26 +96,49 @@ class Launch:
             if programs == 0:  # an error to the driver
                 return
             raise ValueError(f"this call needs {programs} programs, and a GPU takes {_MOST_PROGRAMS}: split the batch")
-        alignment, error = None, 0
-        if self._tensors_of is not None:
-            addresses = [tensor.data_ptr() for tensor in self._tensors_of(given)]
-            alignment = () if math.gcd(16, *addresses) == 16 else _alignment(addresses)
-            if (direct := self._direct.get(alignment)) is not None and not has_launch_hooks():
-                device = self._device
-                if current_cuda_device() == device:
-                    error = direct.run(programs, current_cuda_stream(device), addresses, given)
-                else:
-                    with torch.cuda.device(device):
-                        error = direct.run(programs, current_cuda_stream(device), addresses, given)
-                if not error:
-                    return
+        if (recorder := active()) is not None:
+            self._record(recorder, programs, given)
+            return
+        addresses, direct = self._find_direct(given)
+        error = 0
+        if direct is not None and not has_launch_hooks():
+            with torch.cuda.device(self._device):
+                error = direct.run(programs, current_cuda_stream(self._device), addresses, direct.numbers_of(given))
+            if not error:
+                return
         # After an error, Triton's launch binds a context to a new thread, or else says what is wrong.
         had_context = _thread.has_context
         compiled = self.through_triton(programs, given)
         if error and had_context:
             warn_once(f"launching through Triton, which takes more time on the host, after the driver's error {error}")
-        if self._device >= 0 and alignment not in self._direct:
+        if self._device >= 0 and direct is None:
             self._keep(compiled, given)
+
+    def _find_direct(self, given: dict[str, Any]) -> tuple[list[int], DirectLaunch | None]:
+        addresses = [given[name].data_ptr() for name in self._tensors]
+        return addresses, self._direct.get(_alignment(addresses))
+
+    def _record(self, recorder: Recorder, programs: int, given: dict[str, Any]) -> None:
+        placeholders = list(_placeholders(tuple(self._bound.values())))
+        names = [each.name for each in placeholders] + [
+            each.buffer for each in placeholders if isinstance(each, Region)
+        ]
+        given, script = {name: given[name] for name in names}, recorder.script
+        recorder.run(self, programs, given)
+        addresses, direct = self._find_direct(given)
+        if (
+            direct is None
+            or recorder.setting(has_launch_hooks)
+            or recorder.setting(current_cuda_device) != self._device
+        ):
+            script.step(recorder.invocation(script.constant(self), programs, given))
+            return
+        stream = recorder.number(recorder.invocation(script.constant(current_cuda_stream), self._device), None, True)
+        run = recorder.invocation(
+            f"{script.constant(direct)}.run", programs, stream, addresses, direct.numbers_of(given)
+        )
+        script.step(f"if {run}: raise Stale")
+        script.constant(self)  # which owns the compiled kernel
 
     def through_triton(self, programs: int, given: dict[str, Any]) -> Any:
         hash_callees_first(self._kernel.function)
@@ -147,10 +170,9 @@ class Launch:
             probe.distrust_direct_launches(self._device, str(mismatch))
             return
         self._compiled.append(compiled)
+        self._tensors = tensors
         self._direct[_alignment([given[name].data_ptr() for name in tensors])] = direct
-        self._tensors_of = getter_of(tensors)
 
 
 def _alignment(addresses: list[int]) -> tuple[bool, ...]:
-    aligned = tuple([address % 16 == 0 for address in addresses])
-    return () if all(aligned) else aligned
+    return tuple([address % 16 == 0 for address in addresses])

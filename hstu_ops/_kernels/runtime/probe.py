@@ -69,7 +69,7 @@ def _inputs(device: torch.device, seed: int) -> dict[str, Any]:
     given: dict[str, Any] = {"narrow": 100 * seed, "real": 0.5 + seed, "member": 3 + 2 * seed}
     given["out"] = torch.zeros(_PROGRAMS * size, dtype=torch.float32, device=device)
     given["rows"] = torch.arange(seed, seed + size, dtype=torch.float16, device=device)
-    allocate_regions(given, device, {"word": 4})
+    allocate_regions(given, given["out"], {"word": 4})
     given["scratch"].zero_()[:1].fill_(seed)
     return given
 
@@ -137,7 +137,7 @@ def _compare_launches(device: torch.device) -> None:
     tensors, direct = launch.pack(launch.through_triton(_PROGRAMS, first), first)
     launch.through_triton(_PROGRAMS, second)
     addresses = [third[name].data_ptr() for name in tensors]
-    if error := direct.run(_PROGRAMS, current_cuda_stream(device.index), addresses, third):
+    if error := direct.run(_PROGRAMS, current_cuda_stream(device.index), addresses, direct.numbers_of(third)):
         raise Mismatch(f"the driver refused a direct launch, with error {error}")
     # An event, since a program that has made syncs an error should not fail on this one.
     differs = (second["out"] != third["out"]).any().to("cpu", non_blocking=True)
