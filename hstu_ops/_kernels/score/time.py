@@ -228,13 +228,16 @@ def add_time_gradient(
     warps, lanes = warps_and_lanes(axes)
     copies = grad.last_copy + 1
     first = head * BUCKETS * copies + (((tl.program_id(0) * values.shape[0] + warps) * 32 + lanes) & grad.last_copy)
+    # Atomics in fp64 take twice the traffic, so lanes 16 apart first add their sums together.
     if times.kind & _ONE_BUCKET != 0:
-        add_to(grad.total, dropped, first + tl.abs(times.highest) * copies, sum_of_slots(values), None)
+        own = sum_of_slots(values)
+        both = own + tl.gather(own, lanes ^ 16, 1)
+        add_to(grad.total, dropped, first + tl.abs(times.highest) * copies, both, lanes < 16)
     elif times.kind & _TWO_BUCKETS != 0:
-        above = by_lane(_by_bucket(held, times, dscores, 0.0, False, PTX))
-        below = by_lane(_by_bucket(held, times, 0.0, dscores, False, PTX))
-        add_to(grad.total, dropped, first + tl.abs(times.highest) * copies, sum_of_slots(above), None)
-        add_to(grad.total, dropped, first + tl.abs(times.highest - 1) * copies, sum_of_slots(below), None)
+        above = sum_of_slots(by_lane(_by_bucket(held, times, dscores, 0.0, False, PTX)))
+        below = sum_of_slots(by_lane(_by_bucket(held, times, 0.0, dscores, False, PTX)))
+        both = tl.where(lanes >= 16, below, above) + tl.gather(tl.where(lanes >= 16, above, below), lanes ^ 16, 1)
+        add_to(grad.total, dropped, first + tl.abs(times.highest - (lanes >> 4)) * copies, both, None)
     else:
         if times.kind & _NARROW_GAPS != 0:
             buckets = by_lane(bucket_of(table_of(time.tables, head), _narrow_gaps(held, times), PTX))
