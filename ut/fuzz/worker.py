@@ -14,6 +14,7 @@ from ut.fuzz import replay  # noqa: F401  (first, as it sets up the interpreter)
 from ut.fuzz.report import Example
 from ut.fuzz.stints import UnknownChoice, stints
 from ut.support.backends import ON_GPU, PORTABLE
+from ut.support.launches import replay_every_call
 
 QUIET = settings(
     deadline=None,
@@ -31,6 +32,8 @@ def search(send, options, number, last_start):
     warnings.simplefilter("ignore", RuntimeWarning)  # from numpy, under the interpreter
     if ON_GPU and PORTABLE:
         _announce_compiles(send)
+        if number % 2:  # few of the examples would otherwise meet a recording
+            replay_every_call()
     try:
         for stint in stints(options, number):
             _search_stint(send, stint, last_start)

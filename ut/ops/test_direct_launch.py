@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from hstu_ops._kernels import registry
+from hstu_ops._kernels.recording.recorder import record
+from hstu_ops._kernels.recording.script import Stale
 from ut.support.backends import KERNELS, needs_gpu, on_variants
 from ut.support.harness import capture, run, run_forward
 from ut.support.inputs import Case, make_inputs
@@ -132,6 +134,29 @@ def test_the_driver_gets_each_calls_own_arguments(gpu, unchecked):
     for programs, each, launch in zip((5, 6), calls[1:], gpu.driver.launches, strict=True):
         values = [each["x"].data_ptr(), 5 << 32, each["word"], each["n"], each["r"], each["rows"].data_ptr()]
         assert launch == (FUNCTION, [programs, 2, 1, 384, 1, 1], 70_000, STREAM, 0, [*values, 5, 8, 16, 1, 0, 0])
+
+
+def test_a_replay_hands_the_driver_the_same_and_gives_way_to_hooks_and_errors(gpu, monkeypatch):
+    def launch(numbers, tensors):
+        x, rows, scratch = tensors
+        each = {"x": x, "rows": rows, "scratch": scratch, "absent": None, "word": scratch.data_ptr() + 128}
+        gpu.launch(x.shape[0], each | {"n": numbers[0], "r": numbers[1]})
+        return x
+
+    def arguments(each):
+        return (each["n"], each["r"]), (each["x"], each["rows"], each["scratch"])
+
+    _, replay = record(launch, *arguments(given()))
+    other = given(7, 0.25, start=4)
+    replay(*arguments(other))
+    gpu.launch(4, other)
+    assert len(gpu.public) == 1 and gpu.driver.launches[0] == gpu.driver.launches[1]
+    assert replay(*arguments(given(start=1))) is None
+    gpu.driver.error = 201
+    with pytest.raises(Stale):
+        replay(*arguments(other))
+    monkeypatch.setattr(triton.knobs.runtime, "launch_exit_hook", print)
+    assert replay(*arguments(other)) is None
 
 
 def test_each_alignment_has_a_kernel_of_its_own(gpu):

@@ -63,8 +63,8 @@ def assert_same(results, expected):
 
 def assert_one_plan_serves(function, calls):
     expected = [on_a_fresh_plan(function, call) for call in calls]
-    on_a_fresh_plan(function, calls[0])
-    with watching() as work:
+    on_a_fresh_plan(function, calls[-1])
+    with watching() as work:  # the first of these is recorded
         results = [function(call) for call in calls]
     for each, right in zip(results, expected, strict=True):
         assert_same(each, right)
@@ -153,8 +153,9 @@ CHANGES = [
 def assert_each_equals_a_fresh_plan(function, calls):
     expected = [on_a_fresh_plan(function, call) for call in calls]
     signature.forget_plans()
-    # The second round's launches are direct.
-    for call, right in [*zip(calls, expected, strict=True)] * (1 + ON_GPU):
+    function(calls[0])  # so that the next call is recorded
+    # The second round's launches are direct, and the third's are replays.
+    for call, right in [*zip(calls, expected, strict=True)] * (1 + 2 * ON_GPU):
         assert_same(function(call), right)
 
 
@@ -204,6 +205,7 @@ def tf32():
 def test_tf32_has_a_plan_of_its_own(backend, variant):
     inputs = make_inputs(case_of(variant, (40, 7)))
     exact = run_forward(backend, inputs)
+    run_forward(backend, inputs)  # which is recorded
     with tf32():
         with watching() as work:
             rounded = run_forward(backend, inputs)
@@ -215,7 +217,8 @@ def test_tf32_has_a_plan_of_its_own(backend, variant):
 def test_deterministic_mode_has_plans_of_its_own(backend, variant):
     inputs = with_small_tables(case_of(variant, (500, 300) if ON_GPU else (20, 7)))
     expected = run(backend, inputs, deterministic=True)
-    run(backend, inputs)
+    for _ in range(2):
+        run(backend, inputs)
     torch.use_deterministic_algorithms(True)
     try:
         with watching() as work:
@@ -231,6 +234,7 @@ def test_every_check_of_sizes_fails_on_a_warm_plan(backend, variant):
     inputs = make_inputs(case_of(variant, (20, 7)))
     inputs["query_times"] = inputs["key_times"]
     expected = run_forward(backend, inputs)
+    run_forward(backend, inputs)  # which is recorded
     wrong = {f"{name} must have shape": {name: inputs[name][:-1]} for name in ("k", "v", "num_targets")}
     wrong |= {f"{name} must have shape": {name: inputs[name][:-1]} for name in ("key_times", "query_times")}
     wrong["max_seq_len must be at least 1"] = {"max_seq_len": 0}
@@ -249,10 +253,11 @@ def test_the_checks_of_a_delta_call_and_of_dout_fail_on_a_warm_plan():
     def backward(dout):
         return torch.ops.hstu_ops.mha_backward(dout, [False] * 3, 8, 0.5, x, x, x, offsets, backend="pytorch")
 
-    backward(x)
+    for _ in range(2):
+        backward(x)
+        delta_hstu_mha(8, 0.5, x[:4], x, x, offsets, kernel="pytorch")
     with pytest.raises(ValueError, match="dout must have the output's shape"):
         backward(x[1:])
-    delta_hstu_mha(8, 0.5, x[:4], x, x, offsets, kernel="pytorch")
     with pytest.raises(ValueError, match="same number of rows"):
         delta_hstu_mha(8, 0.5, x[:3], x, x, offsets, kernel="pytorch")
 
@@ -268,6 +273,7 @@ def test_plans_are_bounded():
 @on_variants([CAUSAL], QUICK)
 def test_a_plan_keeps_no_tensor_alive(backend, variant):
     inputs = as_keywords(make_inputs(case_of(variant, (20, 7))) | backend.keywords)
+    hstu_mha(**inputs)  # so that the next call is recorded
     watched = [weakref.ref(each.untyped_storage()) for each in (inputs["q"], inputs["seq_offsets"], hstu_mha(**inputs))]
     del inputs
     gc.collect()
@@ -290,6 +296,7 @@ def test_new_threads_share_a_plan(backend):
 def test_a_launch_goes_to_the_current_stream(backend, variant):
     inputs = make_inputs(case_of(variant, (200, 7)))
     expected, values = run_forward(backend, inputs), inputs["v"].clone()
+    run_forward(backend, inputs)  # which is recorded
     inputs["v"].zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
