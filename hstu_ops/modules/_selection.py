@@ -107,7 +107,8 @@ def as_targets_of(x: Any, y: Tensor, num_targets: Tensor) -> Any:
         return y
     if (weights := weights_of(x)) is not None:
         weights = take_targets((weights, unpack("x", x)[1]), num_targets, y.shape[0])[0]
-    return pack(x, y, offsets_from(num_targets), weights)
+    offsets = offsets_from(num_targets)
+    return pack(x, y, offsets.masked_fill(check_offsets("the targets", y.shape[0], offsets.long()), -1), weights)
 
 
 def cut_histories(
