@@ -29,8 +29,12 @@ def compile_for_every_target():
         weights = Weights(*[x[0]] * len(Weights._fields))
         weights = weights._replace(output_weight=x.new_zeros(3 * width, 1))
         form = Form(groups, groups, 0.1, torch.tensor([1]) if drops else None)
+        dresidual = x
+        if target == "sm_80":  # with its switches off their defaults
+            weights, dresidual = Weights(None, None, x, None, None, None, x.new_zeros(width, 1)), None
+            form = form._replace(gating="product")
         with compiling_for(target) as kernels:
-            rowwise.normalize_backward(rowwise.normalize(x, weights, form), x, x, weights, form)
+            rowwise.normalize_backward(rowwise.normalize(x, weights, form), dresidual, x, weights, form)
             gated = rowwise.apply_gate(x, x, weights, form)
             rowwise.gate_backward(gated, x, x, x, weights, form)
         print(*(kernel.metadata.shared for kernel in kernels))

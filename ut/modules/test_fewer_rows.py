@@ -7,16 +7,20 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from hstu_ops import PagedKVCache, take_targets
-from ut.support.backends import DEVICE, ON_GPU
+from hstu_ops import HSTUConfig, PagedKVCache, take_targets
+from ut.support.backends import DEVICE, ON_GPU, needs_gpu
+from ut.support.harness import capture, without_sync
 from ut.support.layer_reference import (
     LAYER_KERNELS,
     SMALL,
     assert_close,
     draw_ranges,
     expect,
+    kept_factors,
     make_batch,
     make_stack,
+    output_grad,
+    relative_errors,
     run,
 )
 
@@ -73,6 +77,14 @@ def test_a_cut_under_other_masks_between_padding_rows(changes, keywords):
 
 
 @pytest.mark.parametrize("kernel", LAYER_KERNELS)
+def test_the_backward_sees_the_targets_dropout(kernel):
+    stack, batch = make_stack(kernel=kernel, output_dropout_ratio=0.5), make_batch([9]) | {"target_rows": 3}
+    factors = torch.nn.functional.pad(kept_factors(kernel, 0.5, seed=5, rows=3), (0, 0, 6, 0))
+    torch.manual_seed(5)
+    assert_close(run(stack, batch), expect(stack, batch, factors))
+
+
+@pytest.mark.parametrize("kernel", LAYER_KERNELS)
 @pytest.mark.parametrize("lengths", [[], [0, 0], [2, 1]])
 def test_without_targets_all_is_zero(lengths, kernel):
     results = run(make_stack(kernel=kernel, **CUT), make_batch(lengths) | {"target_rows": 2 * (lengths != [2, 1])})
@@ -109,6 +121,24 @@ def test_a_bound_that_is_too_low_is_refused(changes, name):
             call()
 
 
+@pytest.mark.parametrize("bounds", [{"target_rows": 8}, {"kept_rows": 17}], ids=str)
+@pytest.mark.parametrize(
+    ("offsets", "counts"),
+    [([0, 9, 5, 23], [3, 0, 4]), ([-4, 9, 9, 99], [3, 0, 4]), ([0, 9, 9, 23], [3, -1, 4]), ([0, 9, 9, 23], [9, 0, 14])],
+)
+def test_on_a_gpu_malformed_input_gives_nan_and_indexes_nothing_out_of_bounds(offsets, counts, bounds, monkeypatch):
+    monkeypatch.setattr("hstu_ops.modules._jagged.assert_in_graph", lambda *_: None)
+    monkeypatch.setattr("hstu_ops._index_values.check_values", lambda *_: None)
+    stack, batch = make_stack(**CUT), make_batch()
+    if not ON_GPU:  # the PyTorch path always reads the offsets
+        monkeypatch.setattr("hstu_ops._functional.attend", lambda call: call["v"][: len(call["q"])])
+    offsets, counts = torch.tensor(offsets, device=DEVICE), torch.tensor(counts, device=DEVICE)
+    y, y_offsets = stack((batch["x"], offsets), counts, **bounds)
+    assert y.isnan().all()
+    if "target_rows" in bounds:
+        assert (y_offsets.diff() >= 0).all() and y_offsets[-1] <= len(y)
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="num_targets must say"):
         make_stack()(**make_batch() | {"num_targets": None}, target_rows=3)
@@ -127,8 +157,8 @@ def test_misuse_is_named():
 
 @pytest.mark.parametrize("tracer", ["fx", "export", "compile"])
 def test_a_traced_stack_serves_other_batches(tracer):
-    stack = make_stack(kernel=LAYER_KERNELS[-1], **CUT)
-    first, second = (make_batch(lengths) | {"target_rows": 8} for lengths in ([9, 0, 14], [3, 2, 8, 4]))
+    stack = make_stack(kernel="pytorch" if tracer == "fx" else LAYER_KERNELS[-1], **CUT)
+    first, second = (make_batch(lengths) | {"target_rows": 4} for lengths in ([9, 4], [3, 2, 5]))
     if tracer == "fx":
         traced = torch.fx.symbolic_trace(stack)
     elif tracer == "export":
@@ -136,7 +166,48 @@ def test_a_traced_stack_serves_other_batches(tracer):
         traced = torch.export.export(stack, (), first, dynamic_shapes=shapes).module()
     else:
         torch.compiler.reset()
-        traced = torch.compile(stack, fullgraph=True, dynamic=True, backend="aot_eager")
-        assert_close(run(stack, first, traced), expect(stack, first))
+        traced = torch.compile(stack, fullgraph=True, dynamic=True, backend="inductor" if ON_GPU else "eager")
+        traced(**first)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert torch.equal(traced(**second), stack(**second))
+        assert_close(run(stack, second, traced), expect(stack, second))
+
+
+@pytest.mark.parametrize("bounds", [{"target_rows": 8}, {"kept_rows": 17}], ids=str)
+def test_no_step_reads_a_value_on_the_host(bounds):
+    stack = make_stack(**CUT, **BIASED).to("meta")
+    batch = {name: each.detach().to("meta") for name, each in with_everything(make_batch()).items()} | bounds
+    y = stack(**batch)
+    y.sum().backward()
+    assert y.shape == (bounds.get("target_rows", 23), SMALL.embedding_dim)
+
+
+@needs_gpu
+@pytest.mark.parametrize("bounds", [{"target_rows": 8}, {"kept_rows": 20}], ids=str)
+def test_a_cuda_graph_takes_new_offsets_and_targets(bounds):
+    stack, batch = make_stack(**CUT, **BIASED), with_everything(make_batch()) | bounds
+    dy = output_grad(stack(**batch))
+    leaves = {"x": batch["x"], **dict(stack.named_parameters())}
+
+    def step():
+        y = stack(**batch)
+        return {"y": y.detach(), **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
+
+    graph, captured = capture(step)
+    with without_sync():
+        step()
+    batch["seq_offsets"].copy_(torch.tensor([0, 4, 12, 21]))
+    batch["num_targets"].copy_(torch.tensor([0, 5, 1]))
+    graph.replay()
+    assert_close(captured, expect(stack, batch))
+
+
+@needs_gpu
+@pytest.mark.parametrize("changes", [{}, ALL_SILU], ids=["default", "all_silu"])
+def test_in_bf16_the_fastest_kernels_are_as_accurate_as_pytorch(changes):
+    config = HSTUConfig(512, 4, 128, 128, 2048, output_dropout_ratio=0.0, **CUT | {"truncated_history_len": 300})
+    batch = make_batch([2000, 1, 1500, 0, 777], config, torch.bfloat16)
+    batch |= {"num_targets": torch.tensor([10, 1, 200, 0, 0], device=DEVICE), "target_rows": 256}
+    ours, plain = (make_stack(config, kernel=each, dtype=torch.bfloat16, **changes) for each in ("auto", "pytorch"))
+    expected = expect(ours, batch)
+    errors, plain_errors = (relative_errors(run(stack, batch), expected) for stack in (ours, plain))
+    assert all(errors[name] < max(2 * plain_errors[name], 2**-7) for name in errors), (errors, plain_errors)

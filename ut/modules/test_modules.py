@@ -13,6 +13,7 @@ from ut.support.layer_reference import (
     SMALL,
     assert_close,
     expect,
+    kept_factors,
     make_batch,
     make_stack,
     relative_errors,
@@ -85,17 +86,6 @@ def test_frozen_parameters_leave_the_other_gradients_unchanged(kernel):
     table.requires_grad_()
     stack(**batch | {"x": batch["x"].detach()}).sum().backward()
     assert_close({"table": table.grad}, {"table": expected})
-
-
-def kept_factors(kernel, ratio, seed, rows=23, **changes):
-    """The dropout's factor on each element, read through an output matrix that is the identity."""
-    width = 3 * SMALL.num_heads * changes.get("hidden_dim", SMALL.hidden_dim)
-    stack = make_stack(kernel=kernel, embedding_dim=width, output_dropout_ratio=ratio, **changes)
-    torch.nn.init.eye_(stack.layers[0].output.weight)
-    batch = make_batch([rows], stack.config) | {"x": torch.zeros(rows, width, device=DEVICE)}
-    torch.manual_seed(seed)
-    with torch.no_grad():
-        return stack(**batch) / stack.eval()(**batch)
 
 
 @on_kernels

@@ -23,9 +23,10 @@ SWITCHES = [*PAPER.items(), ("silu_on", "none"), ("gating", "concat_normed"), ("
 
 @pytest.mark.parametrize("kernel", LAYER_KERNELS)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant_matches_the_specification(variant, kernel):
+def test_a_variant_matches_the_specification_and_serves(variant, kernel):
     stack, batch = make_stack(kernel=kernel, recompute=variant != "paper", **VARIANTS[variant]), make_batch()
     assert_close(run(stack, batch), expect(stack, batch))
+    assert_close(*serve(stack))
 
 
 @pytest.mark.parametrize(("name", "value"), SWITCHES)

@@ -95,6 +95,17 @@ def serve(stack, forward=None, dtype=torch.float32, **keywords):
         return {"y": torch.cat(served)}, {"y": (forward or stack)(**batch, **keywords)}
 
 
+def kept_factors(kernel, ratio, seed, rows=23, **changes):
+    """The dropout's factor on each element, read through an output matrix that is the identity."""
+    width = 3 * SMALL.num_heads * changes.get("hidden_dim", SMALL.hidden_dim)
+    stack = make_stack(kernel=kernel, embedding_dim=width, output_dropout_ratio=ratio, **changes)
+    torch.nn.init.eye_(stack.layers[0].output.weight)
+    batch = make_batch([rows], stack.config) | {"x": torch.zeros(rows, width, device=DEVICE)}
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        return stack(**batch) / stack.eval()(**batch)
+
+
 def relative_errors(results, expected):
     assert results.keys() == expected.keys()
     return {name: float((results[name] - exact).norm() / exact.norm()) for name, exact in expected.items()}
