@@ -1,6 +1,7 @@
 """PyTorch's private APIs."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -136,6 +137,14 @@ def inside_compiled(module: nn.Module) -> nn.Module:
 def is_absent_extra_state(value: object) -> bool:
     """`set_model_state_dict` puts an instance of a private class in the place of an extra state that it lacks."""
     return type(value).__name__ == "_EXTRA_STATE"
+
+
+def is_loading_strictly() -> bool:
+    """`load_state_dict` tells every submodule that it is strict. Only its own frame knows."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not nn.Module.load_state_dict.__code__:
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_locals.get("strict"))
 
 
 # The only check of a tensor's value that traced and exported programs keep.

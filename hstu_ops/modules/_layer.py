@@ -26,6 +26,7 @@ from hstu_ops.modules._attention import (
     Served,
     mha_keywords,
 )
+from hstu_ops.modules._checkpoints import prepare_state
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._selection import as_targets_of, blank_spare_rows, keep_queries, select_targets
@@ -149,6 +150,10 @@ class HSTULayer(nn.Module):
         )
         return _run(self.attention, self.projection, self.output, self.recompute, x, sequences, target_rows)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        prepare_state(self, state_dict, prefix, {prefix: self})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     device_type = x.device.type
@@ -180,8 +185,12 @@ def _passes_weights_on(side: nn.Module) -> bool:
 
 
 def _weights(config: HSTUConfig, projection: _NormAndMatrix, output: _NormAndMatrix, dtype: torch.dtype) -> Weights:
-    input_norm_weight, input_norm_bias, uvqk_weight, uvqk_bias = _read("projection", projection)
-    norm_weight, norm_bias, output_weight, output_bias = _read("output", output)
+    return as_weights(config, _read("projection", projection), _read("output", output), dtype)
+
+
+def as_weights(config: HSTUConfig, projection: _Side, output: _Side, dtype: torch.dtype) -> Weights:
+    input_norm_weight, input_norm_bias, uvqk_weight, uvqk_bias = projection
+    norm_weight, norm_bias, output_weight, output_bias = output
     if config.use_group_norm and norm_weight is not None:
         norm_weight, norm_bias = (
             each[:, None].expand(-1, config.hidden_dim).flatten() for each in (norm_weight, norm_bias)
@@ -274,11 +283,18 @@ def _serve(
     weights = _weights(config, projection, output, compute_dtype(x))
     if is_intercepted(attention, HSTUAttention.forward):
         attend = _calling(without_compile(attention), _served(attend))
-    # The compiler cannot trace the row kernels, and fuses their PyTorch forms itself.
+    return run_around(config, attention.kernel, x, weights, attend)
+
+
+def run_around(
+    config: HSTUConfig, kernel: str, x: Tensor, weights: Weights, attend: Attend, dropout_ratio: float = 0.0
+) -> Tensor:
+    """The layer around a given attention. Outside the fused op the row kernels have no gradient, and leave no trace."""
     rowwise: Any = pytorch_rowwise
-    if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
+    is_recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not is_recorded and dropout_ratio == 0 and runs_on_triton(kernel, x.device, x.dtype):
         rowwise = fused.triton_rowwise()
-    return layer_body(rowwise, x, weights, _form(config), attend).y
+    return layer_body(rowwise, x, weights, _form(config, dropout_ratio), attend).y
 
 
 def _run(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hstu_ops._schedule import Schedule
-from hstu_ops.modules import _state
 from hstu_ops.modules._attention import LATER_KEYWORDS, Device, JaggedOrTensor, Sequences, mask_of, shared_schedule
+from hstu_ops.modules._checkpoints import prepare_state
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 from hstu_ops.modules._layer import HSTULayer
@@ -25,7 +25,7 @@ _OPTIONAL = (*LATER_KEYWORDS, "target_rows")
 class HSTUStack(nn.Module):
     """`config.num_layers` of `HSTULayer`, whose keywords it takes.
 
-    `load_state_dict` also takes the state of generative-recommenders' `STUStack`.
+    `load_state_dict` also takes the state of the paper's model, of an `STUStack`, and of recsys-examples' layers.
     """
 
     def __init__(
@@ -200,7 +200,7 @@ class HSTUStack(nn.Module):
         return call(x)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        _state.rename_stu_keys(state_dict, prefix, self)
+        prepare_state(self, state_dict, prefix, {f"{prefix}layers.{i}.": each for i, each in enumerate(self.layers)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""What a state dict holds beside the weights, and how one from generative-recommenders becomes ours."""
+"""What a state dict holds beside the weights."""
 
 import math
 import struct
@@ -30,17 +30,6 @@ _SWITCHES = (
     "norm_eps",
     "residual",
 )
-
-_STU_LAYERS = "_stu_layers"
-_FROM_STU = {
-    "_input_norm_weight": "projection.norm_weight",
-    "_input_norm_bias": "projection.norm_bias",
-    "_uvqk_weight": "projection.weight",
-    "_uvqk_beta": "projection.bias",
-    "_output_norm_weight": "output.norm_weight",
-    "_output_norm_bias": "output.norm_bias",
-    "_output_weight": "output.weight",
-}
 
 
 def _switch_code(name: str, value: Any) -> int:
@@ -98,34 +87,3 @@ def check_record(record: object, config: HSTUConfig) -> None:
             f"the state dict was saved with {saved}, but this module has {ours}, so its outputs would differ. Build "
             "it with the saved values, or drop the keys that end in '_extra_state' and load with strict=False"
         )
-
-
-def _scatter(whole: Tensor | None, parameter: Any) -> Tensor | None:
-    """The first rank's tensor, if it has one, sharded like the DTensor `parameter`. Every rank must call this.
-
-    `set_model_state_dict` shards, and sends to the other ranks, only the tensors whose keys it knows.
-    """
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh = parameter.device_mesh
-    fits = whole is not None and whole.shape == parameter.shape and not hasattr(whole, "placements")
-    if not distribute_tensor(torch.tensor([int(fits)]), mesh).to_local().item():
-        return whole
-    source = whole.detach() if whole is not None and fits else torch.empty(parameter.shape)
-    return distribute_tensor(source.to(parameter.dtype), mesh, parameter.placements)
-
-
-def rename_stu_keys(state: dict[str, Any], prefix: str, stack: Any) -> None:
-    """Turn the keys of an `STUStack` under `prefix` into those of `stack`, in place."""
-    for index, layer in enumerate(stack.layers):
-        theirs, ours = f"{prefix}{_STU_LAYERS}.{index}.", f"{prefix}layers.{index}."
-        record = f"{ours}attention._extra_state"
-        has_record = isinstance(state.get(record), Tensor)
-        for old, new in _FROM_STU.items():
-            tensor, (side, name) = state.pop(theirs + old, None), new.split(".")
-            if not has_record and hasattr(parameter := getattr(getattr(layer, side, None), name, None), "placements"):
-                tensor = _scatter(tensor, parameter)
-            if tensor is not None:
-                state[ours + new] = tensor
-                # An STUStack records no max_seq_len, so there is nothing to check.
-                state.setdefault(record, make_record(stack.config))
