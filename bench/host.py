@@ -5,16 +5,13 @@ The host's speed decides these times, so each is shown beside a yardstick from t
 
 import argparse
 import itertools
-import random
-import statistics
-import time
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from bench.timing import Call, synchronize
+from bench.timing import Call, wall_us
 from hstu_ops import HSTUConfig, HSTUStack, PageTable, RelativeBias, delta_hstu_mha, hstu_mha
 
 HEADS, DIM, USERS, LENGTH = 4, 128, 8, 128
@@ -80,22 +77,6 @@ class Jobs:
         return lambda: delta_hstu_mha(length, _ALPHA, q, k, v, offsets, page_table=table)
 
 
-def wall_us(calls: dict[str, Call], device: torch.device, rounds: int, waits: bool) -> dict[str, float]:
-    """Median microseconds a call, over rounds in shuffled order. With `waits`, the device's work counts too."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    rng, repeats = random.Random(0), 4 * _BATCHES if device.type == "cuda" else 1
-    for _ in range(1 + rounds):
-        for name in rng.sample(list(calls), len(calls)):
-            synchronize(device)
-            start = time.perf_counter()
-            for _ in range(repeats):
-                calls[name]()
-            if waits:
-                synchronize(device)
-            samples[name].append(1e6 * (time.perf_counter() - start) / repeats)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
-
-
 def print_table(title: str, times: dict[str, float]) -> None:
     yardstick = next(iter(times.values()))
     print(f"\n{title:42} {'us':>8} {'ratio':>6}")
@@ -112,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     jobs, portable = Jobs(device, options.seed), "triton" if device.type == "cuda" else "pytorch"
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU", f"torch {torch.__version__}")
 
+    repeats = 4 * _BATCHES if device.type == "cuda" else 1
     steps = {"PyTorch's SDPA": jobs.sdpa_step, "Small step": jobs.small_step, "Paper's step": jobs.paper_step}
     forwards: dict[str, Callable[[], Call]] = {
         "Plain": jobs.forward,
@@ -126,13 +108,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.set_float32_matmul_precision("high")  # TF32, which the paper trains with
     try:
         calls = {name: _in_turn(make) for name, make in steps.items()}
-        print_table("Both passes, wall clock", wall_us(calls, device, options.rounds, waits=True))
+        print_table("Both passes, wall clock", wall_us(calls, device, options.rounds, repeats, waits=True))
     finally:
         torch.set_float32_matmul_precision(precision)
     calls = {name: _in_turn(make) for name, make in forwards.items()}
-    print_table("A forward's time on the host", wall_us(calls, device, options.rounds, waits=False))
+    print_table("A forward's time on the host", wall_us(calls, device, options.rounds, repeats, waits=False))
     with torch.no_grad():
-        print_table("The same under no_grad", wall_us(calls, device, options.rounds, waits=False))
+        print_table("The same under no_grad", wall_us(calls, device, options.rounds, repeats, waits=False))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,27 @@ def time_calls(
     return {key: statistics.median(times[1:]) for key, times in samples.items()}
 
 
+def wall_us(
+    calls: Mapping[Key, Call], device: torch.device, rounds: int, repeats: int, waits: bool = True
+) -> dict[Key, float]:
+    """Return the median microseconds a call, over rounds of `repeats` calls in a row, after one untimed round.
+
+    Every round takes the contenders in a new order. With `waits`, the device's work counts too.
+    """
+    samples: dict[Key, list[float]] = {key: [] for key in calls}
+    rng = random.Random(0)
+    for _ in range(1 + rounds):
+        for key in rng.sample(list(calls), len(calls)):
+            synchronize(device)
+            start = time.perf_counter()
+            for _ in range(repeats):
+                calls[key]()
+            if waits:
+                synchronize(device)
+            samples[key].append(1e6 * (time.perf_counter() - start) / repeats)
+    return {key: statistics.median(times[1:]) for key, times in samples.items()}
+
+
 def host_us(call: Call, device: torch.device | str = "cuda", *, repeats: int = 50) -> float:
     """Return the median microseconds until a call returns, without waiting for its kernels."""
     synchronize(device)

@@ -159,7 +159,11 @@ def test_a_mistake_is_named_and_keeps_the_cache():
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("1._output_norm_weight", torch.ones(2), r"size mismatch for _stu_layers\.1\._output_norm.*use_group_norm=False"),
+        (
+            "1._output_norm_weight",
+            torch.ones(2),
+            r"size mismatch for _stu_layers\.1\._output_norm.*use_group_norm=False",
+        ),
         ("1._uvqk_weight", torch.ones(12, 48), r"size mismatch for _stu_layers\.1\._uvqk_weight.*attention_dim=8"),
         ("1._output_weight", None, r"Missing key _stu_layers\.1\._output_weight"),
         ("1.", None, r"Missing key _stu_layers\.1\..*stu_list has 2"),
