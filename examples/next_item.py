@@ -2,22 +2,26 @@
 
 import argparse
 import dataclasses
+import math
 import os
+import pickle
+import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
 
-from examples.ratings import History, read_ratings, synthetic_ratings
-from hstu_ops import HSTUConfig, HSTUStack, take_last
+from examples.ratings import History, read_ratings, shuffle_ties, synthetic_ratings
+from examples.recipes import PAPER, Recipe
+from hstu_ops import HSTUConfig
 
 try:
-    from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
     from torchrec.distributed import DistributedModelParallel
     from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 except (ImportError, OSError, AttributeError, RuntimeError) as error:  # fbgemm built for another torch raises any
@@ -27,64 +31,13 @@ except (ImportError, OSError, AttributeError, RuntimeError) as error:  # fbgemm 
         "fbgemm-gpu. docs/example.md has the commands."
     ) from error
 
+from examples.recommender import TABLE_KEY, Batch, Recommender, make_batch, summed_loss
+
 TOP = 10
-TEMPERATURE = 0.05
+METRICS = (f"HR@{TOP}", f"NDCG@{TOP}")
+RECIPE_OPTIONS = ("config", "epochs", "negatives", "lr", "table_lr")
 LAYOUT_OPTIONS = ("user_column", "item_column", "time_column", "separator", "time_format")
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-class Batch(NamedTuple):
-    """One rank's users. Each event but a user's last is a row, labelled with the event after it."""
-
-    features: KeyedJaggedTensor
-    positions: Tensor
-    times: Tensor
-    next_times: Tensor
-    next_items: Tensor
-
-
-def make_batch(histories: list[History], size: int, num_items: int, max_len: int, device: torch.device) -> Batch:
-    """Every rank must bring `size` sequences, so empty ones fill the batch."""
-    nothing = torch.zeros(0, dtype=torch.int64)
-    filled = histories + [History(nothing, nothing)] * (size - len(histories))
-    items, times = [h.items[-max_len - 1 :] for h in filled], [h.times[-max_len - 1 :] for h in filled]
-    lengths = [len(ids[1:]) for ids in items]
-    # The whole catalog is looked up as a second feature, so that scoring works wherever the table's shards lie.
-    features = KeyedJaggedTensor.from_lengths_sync(
-        keys=["history", "catalog"],
-        values=torch.cat([*(ids[:-1] for ids in items), torch.arange(num_items)]),
-        lengths=torch.tensor([*lengths, num_items, *[0] * (size - 1)]),
-    )
-    columns = map(torch.arange, lengths), (t[:-1] for t in times), (t[1:] for t in times), (ids[1:] for ids in items)
-    return Batch(features.to(device), *(torch.cat(list(column)).to(device) for column in columns))
-
-
-class Recommender(nn.Module):
-    """Scores every item by its cosine with the stack's output."""
-
-    def __init__(self, config: HSTUConfig, num_items: int, kernel: str, table_device: torch.device) -> None:
-        super().__init__()
-        width = config.embedding_dim
-        table = EmbeddingConfig(
-            name="item",
-            num_embeddings=num_items,
-            embedding_dim=-(-width // 4) * 4,  # fbgemm's sharded tables need a multiple of 4
-            feature_names=["history", "catalog"],
-        )
-        self.items = EmbeddingCollection([table], device=table_device)
-        self.positions = nn.Parameter(torch.randn(config.max_seq_len, width) * width**-0.5)
-        self.dropout = nn.Dropout(config.output_dropout_ratio)
-        self.stack = HSTUStack(config, kernel=kernel, recompute=False)
-
-    def forward(self, batch: Batch, last_only: bool = False) -> Tensor:
-        width, embedded = self.positions.shape[1], self.items(batch.features)
-        history, catalog = embedded["history"], embedded["catalog"].values()[:, :width]
-        x = self.dropout(history.values()[:, :width] * width**0.5 + F.embedding(batch.positions, self.positions))
-        offsets = F.pad(history.lengths().cumsum(0), (1, 0))
-        # As in the paper, a row's query carries the time at which its recommendation is asked for.
-        y = self.stack(x, seq_offsets=offsets, timestamps=batch.times, query_timestamps=batch.next_times)
-        users = take_last((y, offsets)) if last_only else y
-        return F.normalize(users, dim=1) @ F.normalize(catalog, dim=1).T / TEMPERATURE
 
 
 def shares(histories: list[History], size: int) -> Iterator[tuple[list[History], list[History]]]:
@@ -96,97 +49,223 @@ def shares(histories: list[History], size: int) -> Iterator[tuple[list[History],
 
 @torch.no_grad()
 def evaluate(
-    score: Callable[[list[History]], Tensor], histories: list[History], size: int, device: torch.device
+    score: Callable[[list[History]], Tensor],
+    histories: list[History],
+    size: int,
+    device: torch.device,
+    window: int | None = None,
 ) -> tuple[float, float]:
-    """HR@10 and NDCG@10 of each user's last item, ranked among all items but the user's earlier ones."""
+    """HR@10 and NDCG@10 of each user's last item, ranked among all items but the user's other ones.
+
+    The paper leaves out only the `window` items before the last, and so the last too if it is among them.
+    """
     sums = torch.zeros(2, device=device)
     for _, mine in shares(histories, size):
-        for scores, (items, _) in zip(score(mine).float().cpu(), mine, strict=False):
-            scores = scores.index_fill(0, items[items != items[-1]], -torch.inf)
-            hits = scores.topk(min(TOP, len(scores))).indices == items[-1]
-            sums += torch.stack([hits.sum(), (hits / torch.arange(2, len(hits) + 2).log2()).sum()]).to(device)
+        scores = score(mine)[: len(mine)].float().to(device)  # a rank with no users still serves its shards
+        if mine:
+            seen = [items[-window - 1 : -1] if window else items[items != items[-1]] for items, _ in mine]
+            users = torch.repeat_interleave(torch.tensor([len(items) for items in seen]))
+            hidden = users.to(device), torch.cat(seen).to(device)
+            top = scores.index_put(hidden, scores.new_tensor(-torch.inf)).topk(min(TOP, scores.shape[1]))
+            labels = torch.stack([items[-1:] for items, _ in mine]).to(device)
+            hits = (top.indices == labels) & top.values.isfinite()
+            sums += torch.stack([hits.sum(), (hits / torch.arange(2, hits.shape[1] + 2, device=device).log2()).sum()])
     if dist.is_initialized():
         dist.all_reduce(sums)
     hit_rate, ndcg = (sums / len(histories)).tolist()
     return hit_rate, ndcg
 
 
-def run(args: argparse.Namespace, config: HSTUConfig, histories: list[History], device: torch.device) -> None:
-    """Train on all but each user's last event, then rank that one."""
-    torch.manual_seed(args.seed)
-    num_items = 1 + max(int(h.items.max()) for h in histories)
+class Trainer:
+    """The model and its optimizers, alone or on one rank."""
+
+    def __init__(
+        self, args: argparse.Namespace, recipe: Recipe, config: HSTUConfig, num_items: int, device: torch.device
+    ) -> None:
+        self.args, self.recipe, self.num_items, self.device = args, recipe, num_items, device
+        self.max_events = min(recipe.max_events or config.max_seq_len, config.max_seq_len)
+        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=args.bf16)
+        torch.manual_seed(args.seed)
+        is_sharded = dist.is_initialized() and not recipe.is_paper  # whose AdamW moves every row in every step
+        self.local = local = Recommender(config, num_items, args.kernel, torch.device("meta") if is_sharded else device)
+        table_lr = recipe.lr if recipe.table_lr is None else recipe.table_lr
+        groups = [{"params": [*local.positions.parameters(), *local.stack.parameters()]}]
+        if recipe.is_paper:
+            local.initialise_as_the_paper()
+            groups.append({"params": list(local.items.parameters()), "lr": table_lr})
+        else:
+            apply_optimizer_in_backward(torch.optim.Adagrad, local.items.parameters(), {"lr": table_lr})
+        self.model: nn.Module = DistributedModelParallel(local, device=device) if is_sharded else local.to(device)
+        if dist.is_initialized() and not is_sharded:
+            self.model = DistributedDataParallel(local)
+        self.optimizer = torch.optim.AdamW(groups, recipe.lr, recipe.betas, weight_decay=recipe.weight_decay)
+        torch.manual_seed(args.seed * WORLD + RANK + 1)  # other dropout on each rank
+
+    def batch(self, users: list[History]) -> Batch:
+        return make_batch(users, self.args.batch_size, self.num_items, self.max_events, self.device)
+
+    def step(self, everyone: list[History], mine: list[History]) -> Tensor:
+        """Returns this rank's loss, whose mean over the ranks is the mean over all rows."""
+        rows_per_rank = sum(min(len(h.items) - 1, self.max_events) for h in everyone) / WORLD
+        with self.autocast:
+            loss = summed_loss(self.model, self.batch(mine), self.num_items, self.recipe.negatives) / rows_per_rank
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def score(self, users: list[History]) -> Tensor:
+        with self.autocast:
+            return self.model(self.batch(users), last_only=True)
+
+    @torch.no_grad()
+    def weights(self) -> dict[str, Tensor]:
+        """The whole model's, on the CPU. Every rank must call this, as a lookup gathers the table."""
+        table = self.local.items(self.batch([]).features)["catalog"].values()
+        return {key: value.cpu() for key, value in (self.local.state_dict() | {TABLE_KEY: table}).items()}
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        """A sharded table takes its own parts of the whole one."""
+        table = self.local.state_dict()[TABLE_KEY]
+        if isinstance(table, ShardedTensor):
+            for shard in table.local_shards():
+                (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
+                shard.tensor.copy_(weights[TABLE_KEY][row : row + rows, column : column + columns])
+            weights = weights | {TABLE_KEY: table}
+        self.local.load_state_dict(weights)
+
+
+def run(trainer: Trainer, histories: list[History], out: Path) -> None:
+    """Train on all but each user's last event, and rank that one."""
+    args, recipe, device = trainer.args, trainer.recipe, trainer.device
     training = [History(h.items[:-1], h.times[:-1]) for h in histories]
-    local = Recommender(config, num_items, args.kernel, torch.device("meta") if dist.is_initialized() else device)
-    apply_optimizer_in_backward(torch.optim.Adagrad, local.items.parameters(), {"lr": args.table_lr})
-    model = DistributedModelParallel(local, device=device) if dist.is_initialized() else local.to(device)
-    optimizer = torch.optim.AdamW([local.positions, *local.stack.parameters()], lr=args.lr)
     shuffler = torch.Generator().manual_seed(args.seed)  # the same order on every rank
-    torch.manual_seed(args.seed * WORLD + RANK + 1)  # but other dropout
+    curves: dict[str, dict[int, float]] = {name: {} for name in ("loss", *METRICS)}
 
-    def predict(users: list[History], last_only: bool) -> tuple[Tensor, Tensor]:
-        batch = make_batch(users, args.batch_size, num_items, config.max_seq_len, device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16):
-            return model(batch, last_only).float(), batch.next_items
+    def metrics(score: Callable[[list[History]], Tensor]) -> dict[str, float]:
+        window = trainer.max_events if recipe.is_paper else None
+        return dict(zip(METRICS, evaluate(score, histories, args.batch_size, device, window), strict=True))
 
-    for _ in (progress := trange(args.epochs, desc="training", unit="epoch", disable=RANK > 0)):
-        order, losses = torch.randperm(len(training), generator=shuffler).tolist(), []
-        for everyone, mine in shares([training[user] for user in order], args.batch_size):
-            rows_per_rank = sum(min(len(h.items) - 1, config.max_seq_len) for h in everyone) / WORLD
-            loss = F.cross_entropy(*predict(mine, last_only=False), reduction="sum") / rows_per_rank
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.detach())
-        progress.set_postfix(loss=f"{torch.stack(losses).mean():.4f}", refresh=False)
+    def evaluate_and_save(epoch: int) -> None:
+        trainer.model.eval()
+        for name, value in metrics(trainer.score).items():
+            curves[name][epoch] = value
+        trainer.model.train()
+        config = dataclasses.asdict(trainer.local.stack.config)
+        checkpoint = {"model": trainer.weights(), "config": config, "epoch": epoch, "curves": curves}
+        if RANK == 0:
+            torch.save(checkpoint, out / "checkpoint.partial")
+            (out / "checkpoint.partial").replace(out / "checkpoint.pt")  # an interrupted write leaves the last one
 
-    model.eval()
-    popularity = torch.cat([h.items for h in training]).bincount(minlength=num_items)
-    results = {
-        "most popular": evaluate(lambda users: popularity.expand(len(users), -1), histories, args.batch_size, device),
-        "HSTU": evaluate(lambda users: predict(users, last_only=True)[0], histories, args.batch_size, device),
-    }
+    steps = recipe.epochs * math.ceil(len(training) / (args.batch_size * WORLD))
+    with tqdm(total=steps, unit="step", disable=RANK > 0) as progress:
+        for epoch in range(1, recipe.epochs + 1):
+            progress.set_description(f"epoch {epoch}/{recipe.epochs}", refresh=False)
+            order, losses = torch.randperm(len(training), generator=shuffler).tolist(), []
+            for everyone, mine in shares([training[user] for user in order], args.batch_size):
+                losses.append(trainer.step(everyone, mine))
+                progress.update()
+            loss = torch.stack(losses).mean() / WORLD
+            if dist.is_initialized():
+                dist.all_reduce(loss)
+            curves["loss"][epoch] = loss.item()
+            if epoch % args.eval_every == 0 or epoch == recipe.epochs:
+                evaluate_and_save(epoch)
+            latest = {name: f"{points[max(points)]:.4f}" for name, points in curves.items() if points}
+            progress.set_postfix(latest, refresh=False)
+    if recipe.epochs == 0:
+        evaluate_and_save(0)
+
+    popularity = torch.cat([h.items for h in training]).bincount(minlength=trainer.num_items).to(device)
+    baseline = metrics(lambda users: popularity.expand(len(users), -1))
     if RANK == 0:
-        print(f"{len(histories)} users, {num_items} items, {sum(len(h.items) for h in histories)} events, on {device}")
-        print(f"{'':12}   HR@{TOP}  NDCG@{TOP}")
-        for name, (hit_rate, ndcg) in results.items():
-            print(f"{name:12}  {hit_rate:.4f}   {ndcg:.4f}")
+        events = sum(len(h.items) for h in histories)
+        print(f"{len(histories)} users, {trainer.num_items} items, {events} events, on {device}")
+        report(curves, baseline, recipe.epochs, out)
 
 
-def main(argv: list[str] | None = None) -> None:
+def report(curves: dict[str, dict[int, float]], baseline: dict[str, float], epoch: int, out: Path) -> None:
+    print(f"{'':12}   {'  '.join(METRICS)}")
+    print("most popular  " + "   ".join(f"{baseline[name]:.4f}" for name in METRICS))
+    print("HSTU          " + "   ".join(f"{curves[name][epoch]:.4f}" for name in METRICS))
+    print(f"saved {out / 'checkpoint.pt'}")
+    try:
+        from examples.curves import plot
+    except ModuleNotFoundError as error:
+        print(f"the plot needs {error.name}: pip install {error.name}. The checkpoint has the curves.", file=sys.stderr)
+    else:
+        plot(curves, baseline, out / "curves.png")
+        print(f"saved {out / 'curves.png'}")
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    configs = Path(__file__).parents[1] / "configs"
     parser.add_argument("ratings", nargs="?", type=Path, help="a ratings file; without one, synthetic data")
-    parser.add_argument("--config", type=Path, default=configs / "ml-1m.toml", help="the stack's shape")
-    parser.add_argument("--epochs", type=int, help="passes over the users; None is 30, or 10 on synthetic data")
+    parser.add_argument("--paper", choices=PAPER, help="train this model of the HSTU paper, by its recipe")
     parser.add_argument("--batch-size", type=int, default=128, help="users in a step, on each rank")
-    parser.add_argument("--lr", type=float, default=3e-3, help="AdamW's learning rate, for the dense weights")
-    parser.add_argument("--table-lr", type=float, default=0.05, help="Adagrad's learning rate, for the item table")
     parser.add_argument("--no-bias", action="store_true", help="leave out the relative position and time bias")
     parser.add_argument("--kernel", default="auto", choices=["auto", "pytorch", "triton", "hopper"], help="backend")
     parser.add_argument("--bf16", action="store_true", help="train under bf16 autocast")
     parser.add_argument("--seed", type=int, default=0, help="for the weights, the order of users and dropout")
+    parser.add_argument("--eval-every", type=int, default=1, metavar="N", help="epochs between metrics and checkpoints")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the checkpoint and plot; None is new, in results/")
+    parser.add_argument("--weights", type=Path, metavar="FILE", help="start from this checkpoint's weights")
+    recipe = parser.add_argument_group("recipe", "--paper sets other defaults", argument_default=argparse.SUPPRESS)
+    recipe.add_argument("--config", type=Path, help="the stack's shape (default: configs/ml-1m.toml)")
+    recipe.add_argument("--epochs", type=int, help="passes over the users (default: 30, or 10 on synthetic data)")
+    recipe.add_argument("--negatives", type=int, help="sampled for each row (default: 0, for all items)")
+    recipe.add_argument("--lr", type=float, help=f"AdamW's learning rate, for the dense weights (default: {Recipe.lr})")
+    recipe.add_argument("--table-lr", type=float, help=f"the item table's learning rate (default: {Recipe.table_lr})")
     layout = parser.add_argument_group("layout", "for a ratings file whose first line does not say enough")
     for role in ("user", "item", "time"):
         layout.add_argument(f"--{role}-column", metavar="COLUMN", help="a name in the header, or a number from 1")
     layout.add_argument("--separator", type=lambda text: text.replace(r"\t", "\t"), help="what parts the fields")
     layout.add_argument("--time-format", metavar="FORMAT", help="as for strptime, where dates are not ISO 8601")
-    args = parser.parse_args(argv)
-    if args.epochs is None:
-        args.epochs = 30 if args.ratings else 10
-    if args.epochs < 0 or args.batch_size < 1:
-        parser.error("--epochs must be at least 0, and --batch-size at least 1")
+    return parser
+
+
+def read_weights(path: Path, config: HSTUConfig, num_items: int) -> dict[str, Tensor]:
     try:
-        config = HSTUConfig.from_toml(args.config)
+        checkpoint = torch.load(path, weights_only=True)
+        weights, saved, items = checkpoint["model"], checkpoint["config"], len(checkpoint["model"][TABLE_KEY])
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError):
+        raise ValueError(f"{path} is not a checkpoint.pt of this example") from None
+    if changed := {name: value for name, value in saved.items() if value != getattr(config, name, None)}:
+        raise ValueError(f"{path} was saved with {changed}; give the same --paper, --config and --no-bias")
+    if items != num_items:
+        raise ValueError(f"{path} has {items} items, but these ratings have {num_items}")
+    return weights
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    recipe = PAPER[args.paper] if args.paper else Recipe() if args.ratings else Recipe(epochs=10)
+    recipe = dataclasses.replace(recipe, **{name: getattr(args, name) for name in RECIPE_OPTIONS if name in args})
+    if min(recipe.epochs, recipe.negatives) < 0 or min(args.batch_size, args.eval_every) < 1:
+        parser.error("--epochs and --negatives must be at least 0, and --batch-size and --eval-every at least 1")
+    out = args.out or Path("results", f"next-item-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    if (out / "checkpoint.pt").exists():
+        parser.error(f"{out} already has a checkpoint; give another --out")
+    try:
+        config = HSTUConfig.from_toml(recipe.config)
+        if not config.causal or config.contextual_seq_len > 1:
+            parser.error(f"{recipe.config}: rows would see the items they predict; use causal = true and no context")
+        if args.no_bias:
+            config = dataclasses.replace(config, position_bias_len=0, time_bias_buckets=0)
         given = {name: getattr(args, name) for name in LAYOUT_OPTIONS}
         histories = read_ratings(args.ratings, **given) if args.ratings else synthetic_ratings()
+        num_items = 1 + max(int(h.items.max()) for h in histories)
+        weights = args.weights and read_weights(args.weights, config, num_items)
+        if RANK == 0:
+            out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
     except ModuleNotFoundError as error:
         parser.exit(1, f"error: reading a ratings file needs {error.name}: pip install {error.name}\n")
-    if not config.causal or config.contextual_seq_len > 1:
-        parser.error(f"{args.config}: rows would see the items they predict; use causal = true and no context")
-    if args.no_bias:
-        config = dataclasses.replace(config, position_bias_len=0, time_bias_buckets=0)
+    if recipe.is_paper:
+        histories = shuffle_ties(histories)  # as the unstable sort of its preprocessor does
+        torch.backends.cuda.matmul.allow_tf32 = True
 
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -194,7 +273,10 @@ def main(argv: list[str] | None = None) -> None:
         torch.cuda.set_device(device)
     if dist.is_torchelastic_launched():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    run(args, config, histories, device)
+    trainer = Trainer(args, recipe, config, num_items, device)
+    if weights:
+        trainer.load(weights)
+    run(trainer, histories, out)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -37,6 +37,18 @@ def read_ratings(path: Path, **layout: str | None) -> list[History]:
     return histories
 
 
+def shuffle_ties(histories: list[History]) -> list[History]:
+    """Put events of the same time in a random order, which is the same on every run.
+
+    A file that is sorted by item would otherwise tell a model that the next id is larger.
+    """
+    generator, shuffled = torch.Generator().manual_seed(0), []
+    for items, times in histories:
+        order = torch.randperm(len(items), generator=generator)
+        shuffled.append(History(items[order[times[order].argsort(stable=True)]], times))
+    return shuffled
+
+
 def synthetic_ratings(users: int = 1000, items: int = 300) -> list[History]:
     """Four times in five, the next item is a fixed successor of the last. Otherwise it is drawn by popularity."""
     generator = torch.Generator().manual_seed(0)
