@@ -22,7 +22,7 @@ from examples.recipes import PAPER, Recipe
 from hstu_ops import HSTUConfig
 
 try:
-    from torchrec.distributed import DistributedModelParallel
+    import torchrec.distributed
     from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 except (ImportError, OSError, AttributeError, RuntimeError) as error:  # fbgemm built for another torch raises any
     raise ImportError(
@@ -95,9 +95,10 @@ class Trainer:
             groups.append({"params": list(local.items.parameters()), "lr": table_lr})
         else:
             apply_optimizer_in_backward(torch.optim.Adagrad, local.items.parameters(), {"lr": table_lr})
-        self.model: nn.Module = DistributedModelParallel(local, device=device) if is_sharded else local.to(device)
-        if dist.is_initialized() and not is_sharded:
-            self.model = DistributedDataParallel(local)
+        if is_sharded:
+            self.model: nn.Module = torchrec.distributed.DistributedModelParallel(local, device=device)
+        else:
+            self.model = DistributedDataParallel(local.to(device)) if dist.is_initialized() else local.to(device)
         self.optimizer = torch.optim.AdamW(groups, recipe.lr, recipe.betas, weight_decay=recipe.weight_decay)
         torch.manual_seed(args.seed * WORLD + RANK + 1)  # other dropout on each rank
 

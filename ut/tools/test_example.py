@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from examples.ratings import History
+from examples.ratings import History, shuffle_ties
 from ut.support.needs_torchrec import require_torchrec
 from ut.support.paths import ROOT
 
@@ -23,6 +23,15 @@ def next_item():
     return next_item
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    """A run writes to results/, and the paper's recipe turns TF32 on."""
+    monkeypatch.chdir(tmp_path)
+    had_tf32 = torch.backends.cuda.matmul.allow_tf32
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = had_tf32
+
+
 def test_the_metrics_rank_all_unseen_items(next_item):
     # Item 0 scores highest. Without each user's earlier items, the last ones rank 1st, 3rd, 10th, 11th and 1st.
     sequences = [[0, 1, 2], [1, 19, 3], [18, 19, 9], [18, 19, 10], [0, 5, 0]]
@@ -30,6 +39,54 @@ def test_the_metrics_rank_all_unseen_items(next_item):
     scores = -torch.arange(20)
     metrics = next_item.evaluate(lambda users: scores.expand(len(users), -1), histories, 2, torch.device("cpu"))
     assert metrics == pytest.approx((4 / 5, (2 + 1 / 2 + 1 / math.log2(11)) / 5))
+
+
+def test_the_papers_metrics_hide_only_the_window(next_item):
+    # Item 0 is outside the first user's window, so 3 ranks 2nd. The second user's repeat is hidden, and missed.
+    histories = [History(torch.tensor(items), torch.arange(4)) for items in ([0, 1, 2, 3], [1, 2, 0, 0])]
+    scores = -torch.arange(5)
+    metrics = next_item.evaluate(lambda users: scores.expand(2, -1), histories, 2, torch.device("cpu"), window=2)
+    assert metrics == pytest.approx((1 / 2, 1 / math.log2(3) / 2))
+
+
+def test_only_ties_are_shuffled():
+    times = torch.arange(30) // 10
+    ((items, new_times),) = shuffle_ties([History(torch.arange(30), times)])
+    assert torch.equal(items // 10, times) and torch.equal(new_times, times)
+    assert sorted(items.tolist()) == list(range(30)) != items.tolist()
+
+
+@pytest.mark.parametrize("num_items", [3, 40], ids=["scores of all", "embeddings of some"])
+def test_the_sampled_loss_leaves_out_draws_of_the_label(next_item, num_items):
+    from examples.recommender import dot_products
+
+    users, catalog, labels = torch.randn(50, 2), torch.randn(num_items, 2), torch.randint(num_items, (50,))
+    batch = next_item.Batch(None, None, None, labels)
+    torch.manual_seed(0)
+    loss = next_item.summed_loss(lambda _, among: dot_products(users, catalog, among), batch, num_items, 4)
+    torch.manual_seed(0)
+    rows = zip(users @ catalog.T, labels.tolist(), torch.randint(num_items, (50, 4)).tolist(), strict=True)
+    each = [-row[[label, *(item for item in drawn if item != label)]].log_softmax(0)[0] for row, label, drawn in rows]
+    torch.testing.assert_close(loss, sum(each))
+
+
+def test_the_paper_starts_from_its_own_distributions_and_optimizer(next_item):
+    recipe = next_item.PAPER["ml-20m"]
+    config, args = next_item.HSTUConfig.from_toml(recipe.config), next_item.make_parser().parse_args([])
+    trainer = next_item.Trainer(args, recipe, config, 500, torch.device("cpu"))
+    stds = {
+        "items.embeddings.item.weight": 0.02 * 0.8796,  # cut at two deviations
+        "positions.position_weight": (2 / (211 + 256)) ** 0.5,
+        "stack.layers.3.projection.weight": 0.02,
+        "stack.layers.3.output.weight": 256**-0.5,
+        "stack.layers.3.output.bias": (3 * 256) ** -0.5,
+        "stack.layers.3.attention.position_bias": 0.02,
+    }
+    assert {name: trainer.local.get_parameter(name).std().item() for name in stds} == pytest.approx(stds, rel=0.1)
+    groups = trainer.optimizer.param_groups
+    assert {(group["lr"], group["betas"], group["weight_decay"]) for group in groups} == {(1e-3, (0.9, 0.98), 0)}
+    assert sum(len(group["params"]) for group in groups) == len(list(trainer.local.parameters()))
+    assert (trainer.max_events, recipe.epochs, recipe.negatives) == (200, 101, 128)
 
 
 def test_a_batch_keeps_the_newest_events_and_hides_the_label(next_item):
@@ -45,17 +102,47 @@ def assert_learned(output):
     assert 0.05 < baseline < 0.4 and 0.6 < learned < 0.95
 
 
-def test_it_learns_the_synthetic_pattern(next_item, capsys):
-    next_item.main(["--epochs", "3"])
-    assert_learned(capsys.readouterr().out)
+def metrics_of(output):
+    return re.search(r"^HSTU .*", output, re.M)[0]
 
 
-def test_it_learns_under_torchrun(next_item):
+@pytest.mark.parametrize("recipe", [[], ["--paper=ml-1m", "--lr=0.01"]], ids=["default", "paper"])
+def test_it_learns_the_synthetic_pattern_and_saves_it(next_item, recipe, tmp_path, capsys):
+    next_item.main([*recipe, "--epochs=2", "--eval-every=5"])
+    output, progress = capsys.readouterr()
+    assert_learned(output)
+    assert "16/16" in progress
+    (path,) = tmp_path.glob("results/*/checkpoint.pt")
+    assert path.with_name("curves.png").read_bytes().startswith(b"\x89PNG")
+    curves = torch.load(path)["curves"]
+    assert (list(curves["loss"]), list(curves["HR@10"])) == ([1, 2], [2])
+    next_item.main([*recipe, "--epochs=0", f"--weights={path}", "--out=again"])
+    assert metrics_of(capsys.readouterr().out) == metrics_of(output)
+
+
+def test_a_checkpoint_is_neither_overwritten_nor_misread(next_item, tmp_path, capsys):
+    next_item.main(["--epochs=0", "--out=first"])
+    (tmp_path / "notes.txt").write_text("no checkpoint")
+    refusals = {
+        "--out=first": "already has a checkpoint",
+        "--weights=first/checkpoint.pt --no-bias": "was saved with {'position_bias_len'",
+        "--weights=notes.txt": "is not a checkpoint",
+    }
+    for options, message in refusals.items():
+        with pytest.raises(SystemExit):
+            next_item.main(options.split())
+        assert message in capsys.readouterr().err
+    assert not (tmp_path / "results").exists()
+
+
+def test_it_learns_under_torchrun(next_item, tmp_path, capsys):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "-m", "examples.next_item", "--epochs=3", "--batch-size=111"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     # 1,000 users leave the last step of each epoch a part of a batch.
-    assert_learned(subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
+    assert_learned(subprocess.check_output([*command, f"--out={tmp_path}"], cwd=ROOT, env=environment, text=True))
+    next_item.main(["--epochs=0", "--weights=checkpoint.pt"])  # the shards were saved as one table
+    assert_learned(capsys.readouterr().out)
 
 
 def test_flags_describe_any_other_file(next_item, tmp_path, capsys):
