@@ -17,7 +17,6 @@ from torch.nn import functional
 from hstu_ops._call import FIELDS, REQUIRED, About, Call, Field, fields_of
 from hstu_ops._kernels import dispatch
 from hstu_ops._kernels.rowwise.operands import Form, Weights, u_width
-from hstu_ops._private_apis.pytorch import without_autocast
 
 from .autograd import make_differentiable, pass_autograd_by
 from .layer_body import join_columns, layer_body, project, split_projection, split_qkv
@@ -89,10 +88,9 @@ def triton_rowwise() -> Any:
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     """The result, then what the backward needs: the attention's output, and u and vqk unless they are recomputed."""
     call = LayerCall(args)
-    with without_autocast():
-        y, attended, u, vqk = layer_body(
-            triton_rowwise(), call.x, call.weights, call.form, call.attend, call.query_rows, not call.recompute
-        )
+    y, attended, u, vqk = layer_body(
+        triton_rowwise(), call.x, call.weights, call.form, call.attend, call.query_rows, not call.recompute
+    )
     if u is None or vqk is None:
         u, vqk = attended.new_empty(0), attended.new_empty(0)
     return y.contiguous(), attended.flatten(1), u, vqk
@@ -108,52 +106,49 @@ def _backward(
     call, rowwise = LayerCall(args), triton_rowwise()
     x, weights, form, query_rows = call.x, call.weights, call.form, call.query_rows
     width, has_silu = u_width(weights, form), form.silu_on == "uvqk"
-    with without_autocast():
-        normed = own_normed = rowwise.normalize(x, weights, form)
-        if query_rows is not None:
-            own_normed = normed.index_select(0, query_rows)
-        if call.recompute or query_rows is not None:
-            to_u, to_vqk = split_projection(weights, width, query_rows is not None)
-        u = project(own_normed, to_u) if call.recompute else u
-        if query_rows is None:  # one buffer takes the gradients of both projections
-            du, q, dq = u.new_empty((u.shape[0], weights.uvqk_weight.shape[1])), None, None
-            dvqk = du[:, width:]
-        else:
-            du = u.new_empty(u.shape)
-            u, q, dq, dvqk = u[:, :width], u[:, width:], du[:, width:], du.new_empty((x.shape[0], du.shape[1]))
-        dy = dy.contiguous()
-        doutput = dy if dy.dtype == u.dtype else dy.to(u.dtype)
-        gated = torch.mm(doutput, weights.output_weight.t())
-        dattended, doutput_norm = rowwise.gate_backward(gated, du, u, attended, weights, form)
-        doutput_weight = torch.mm(gated.t(), doutput)
-        del u, gated, doutput
+    normed = own_normed = rowwise.normalize(x, weights, form)
+    if query_rows is not None:
+        own_normed = normed.index_select(0, query_rows)
+    if call.recompute or query_rows is not None:
+        to_u, to_vqk = split_projection(weights, width, query_rows is not None)
+    u = project(own_normed, to_u) if call.recompute else u
+    if query_rows is None:  # one buffer takes the gradients of both projections
+        du, q, dq = u.new_empty((u.shape[0], weights.uvqk_weight.shape[1])), None, None
+        dvqk = du[:, width:]
+    else:
+        du = u.new_empty(u.shape)
+        u, q, dq, dvqk = u[:, :width], u[:, width:], du[:, width:], du.new_empty((x.shape[0], du.shape[1]))
+    dy = dy.contiguous()
+    doutput = dy if dy.dtype == u.dtype else dy.to(u.dtype)
+    gated = torch.mm(doutput, weights.output_weight.t())
+    dattended, doutput_norm = rowwise.gate_backward(gated, du, u, attended, weights, form)
+    doutput_weight = torch.mm(gated.t(), doutput)
+    del u, gated, doutput
 
-        vqk = project(normed, to_vqk) if call.recompute else vqk
-        inputs = (functional.silu(vqk), q if q is None else functional.silu(q)) if has_silu else (vqk, q)
-        *_, dposition, dtime, _ = dispatch.backward(
-            call.attention_of(*split_qkv(*inputs, width, form.heads)),
-            dattended,
-            (*table_grads, False),
-            lambda _: split_qkv(dvqk, dq, width, form.heads),
-        )
-        if has_silu:
-            _through_silu(dvqk, vqk)
-            _through_silu(dq, q)
-        del vqk, inputs, dattended
+    vqk = project(normed, to_vqk) if call.recompute else vqk
+    inputs = (functional.silu(vqk), q if q is None else functional.silu(q)) if has_silu else (vqk, q)
+    *_, dposition, dtime, _ = dispatch.backward(
+        call.attention_of(*split_qkv(*inputs, width, form.heads)),
+        dattended,
+        (*table_grads, False),
+        lambda _: split_qkv(dvqk, dq, width, form.heads),
+    )
+    if has_silu:
+        _through_silu(dvqk, vqk)
+        _through_silu(dq, q)
+    del vqk, inputs, dattended
 
-        dresidual = dy if form.residual else None
-        if query_rows is None:
-            dx, dinput_norm = rowwise.normalize_backward(
-                torch.mm(du, weights.uvqk_weight.t()), dresidual, x, weights, form
-            )
-            dweight, dbias = torch.mm(normed.t(), du), None if weights.uvqk_bias is None else du.sum(0)
-        else:
-            dnormed = torch.mm(dvqk, to_vqk[0].t()).index_add_(0, query_rows, torch.mm(du, to_u[0].t()))
-            dx, dinput_norm = rowwise.normalize_backward(dnormed, None, x, weights, form)
-            if dresidual is not None:
-                dx.index_add_(0, query_rows, dresidual)
-            dweight = join_columns(torch.mm(own_normed.t(), du), torch.mm(normed.t(), dvqk), width)
-            dbias = None if weights.uvqk_bias is None else join_columns(du.sum(0), dvqk.sum(0), width)
+    dresidual = dy if form.residual else None
+    if query_rows is None:
+        dx, dinput_norm = rowwise.normalize_backward(torch.mm(du, weights.uvqk_weight.t()), dresidual, x, weights, form)
+        dweight, dbias = torch.mm(normed.t(), du), None if weights.uvqk_bias is None else du.sum(0)
+    else:
+        dnormed = torch.mm(dvqk, to_vqk[0].t()).index_add_(0, query_rows, torch.mm(du, to_u[0].t()))
+        dx, dinput_norm = rowwise.normalize_backward(dnormed, None, x, weights, form)
+        if dresidual is not None:
+            dx.index_add_(0, query_rows, dresidual)
+        dweight = join_columns(torch.mm(own_normed.t(), du), torch.mm(normed.t(), dvqk), width)
+        dbias = None if weights.uvqk_bias is None else join_columns(du.sum(0), dvqk.sum(0), width)
     grads = dx, dinput_norm, dweight, dbias, doutput_norm, doutput_weight, dposition, dtime
     return tuple([attended.new_empty(0) if grad is None else grad for grad in grads])
 

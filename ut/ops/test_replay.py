@@ -157,7 +157,7 @@ def test_modes_and_profilers_see_a_call_that_has_a_recording():
             functions.append(function)
             return function(*args, **kwargs or {})
 
-    functions, expected = [], [step() for _ in range(3)][0]
+    functions, expected = [], [step() for _ in range(3)][-1]
     with Seen():
         assert_equal(step(), expected)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -181,7 +181,7 @@ def test_a_recording_follows_grad_mode_and_requires_grad():
 
 def test_a_negated_view_is_not_taken_for_a_plain_tensor():
     x, offsets = torch.randn(6, 1, 16, device=DEVICE), torch.tensor([0, 2, 6], device=DEVICE)
-    expected = [hstu_mha(6, 0.5, x, x, x, offsets) for _ in range(3)][0]
+    expected = [hstu_mha(6, 0.5, x, x, x, offsets) for _ in range(3)][-1]
     assert_equal(hstu_mha(6, 0.5, x, x, torch._neg_view(-x), offsets), expected)
 
 
