@@ -79,6 +79,7 @@ class Signature(NamedTuple):
 def signature_of(call: Call, regime: Regime, grads: Grads | None = None) -> Signature:
     """It knows how many pages a paged cache has."""
     values: list[Any] = []
+    value: Any
     for field, value in zip(FIELDS, call, strict=True):
         if value is None or field.about.varies:
             value = None

@@ -25,8 +25,8 @@ any_requires_grad = torch._C._any_requires_grad
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # These allocate in a third of `torch.empty`'s time, on the current device. Inductor's programs use them.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
-empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda
+_guards: Any = torch._C._dynamo.guards
+empty_on_cpu, empty_on_cuda = _guards._empty_strided_cpu, _guards._empty_strided_cuda
 # The public forms ask about one device type, or do not exist.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _has_function_mode = torch._C._is_torch_function_mode_enabled

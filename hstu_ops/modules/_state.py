@@ -2,7 +2,6 @@
 
 import math
 import struct
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -76,7 +75,8 @@ def check_record(record: object, config: HSTUConfig) -> None:
         )
     alpha, *codes = values[len(_FIELDS) :]
     recorded = dict(zip(_FIELDS, values, strict=False))
-    recorded |= {name: _switch_value(name, code) for name, code in zip_longest(_SWITCHES, codes, fillvalue=0)}
+    for name, code in zip(_SWITCHES, codes or [0] * len(_SWITCHES), strict=True):
+        recorded[name] = _switch_value(name, code)
     changes = [(name, value, getattr(config, name)) for name, value in recorded.items()]
     changes = [change for change in changes if change[1] != change[2]]
     if not math.isclose(alpha, config.alpha * _ALPHA_UNITS, rel_tol=1e-6, abs_tol=1):

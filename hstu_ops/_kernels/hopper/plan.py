@@ -77,7 +77,8 @@ class _Pass:
         self._tables = TableGradients(signature, self._prologue.arguments) if backward else None
         self._programs = target_of(device).sms * config.ctas_per_sm
 
-        bound, specs = self._prologue.arguments | {"target_k": None, "target_v": None}, self._operands.specs
+        bound: dict[str, Any] = self._prologue.arguments | {"target_k": None, "target_v": None}
+        specs = self._operands.specs
         page = 0 if call.page_ids is None else call.k.shape[1]
         streamed = (math.gcd(page, config.block_n), _SWIZZLE_COLUMNS) if page else (config.block_n, width)
         blocks = dict.fromkeys("kv", streamed) | dict.fromkeys(("target_k", "target_v"), (config.block_n, width))
