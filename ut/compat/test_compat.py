@@ -222,7 +222,7 @@ def test_the_op_only_allocates_and_launches_two_kernels_or_three_with_ranges(nam
     monkeypatch.setattr(_index_values, "check_values", lambda call: None)  # as on a GPU
     with OpsThatRun() as inner:
         dispatch.forward(outer.calls[0]._replace(backend="triton"))
-    assert inner.others == ["empty", "empty"]
+    assert inner.others == ["new_empty", "new_empty"]
     assert len(launches) == 2 + (name in ("diagonal", "unequal_window", "right_limit", "func", "func_alone"))
 
 
