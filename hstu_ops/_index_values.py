@@ -75,6 +75,8 @@ def _of_layout(call: Call, extents: Extents) -> Iterator[_Requirement]:
 def _of_pages(call: Call, page_ids: Tensor, offsets: Tensor, extents: Extents) -> Iterator[_Requirement]:
     """Each may index by what those before it have passed."""
     pages, page_size = call.k.shape[:2]
+    decrease = "page_table.page_offsets must not decrease, got {} to {}"
+    yield offsets[1:] < offsets[:-1], decrease, (offsets[:-1], offsets[1:])
     starts, stops = (x.long().masked_fill(extents.is_ignored, 0) for x in (offsets[:-1], offsets[1:]))
     yield _of_spans("page_table.page_offsets", starts, stops, page_ids.shape[0])
     given, cached = stops - starts, extents.keys

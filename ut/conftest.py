@@ -101,6 +101,12 @@ def fresh_plans():
 
 
 @pytest.fixture
+def monkeypatch(fresh_plans, monkeypatch):
+    """Plans and recordings outlive a patch, and would hide one."""
+    return monkeypatch
+
+
+@pytest.fixture
 def release_gpu_memory():
     """Hands a large test's memory back, since other workers share the GPU."""
     yield

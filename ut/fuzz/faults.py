@@ -128,7 +128,7 @@ FAULTS = {
     ),
     "setting_left_out_of_the_signature": Fault(
         "hstu_ops/_kernels/dispatch.py",
-        {"q.dtype is torch.float32 and setting(_allows_tf32)": "False"},
+        {"call.q.dtype is torch.float32 and setting(_allows_tf32)": "False"},
         "new_plans",
         ("ut/ops/test_plans.py::test_tf32_has_a_plan_of_its_own",),
     ),

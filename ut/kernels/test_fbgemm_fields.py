@@ -120,6 +120,12 @@ def test_malformed_pages_and_targets(backend, variant):
     strayed = table._replace(page_ids=torch.full_like(table.page_ids, len(inputs["k"])))
     assert_malformed(backend, inputs | {"page_table": strayed}, "page_ids must lie in", through_op)
 
+    idle = paged_fields(Case(variant, (73, 9), (3, 0)), (7, 0), 64, True, True)
+    table = idle["page_table"]
+    for name, index, value, message in ("page_offsets", 2, 0, "must not decrease"), ("page_ids", 1, -1, "must lie in"):
+        broken = table._replace(**changed(table._asdict(), name, index, value))
+        assert_malformed(backend, idle | {"page_table": broken}, f"{name} {message}", through_op)
+
 
 @on_variants([CAUSAL])
 def test_last_page_lens_are_clamped_to_the_page(backend, variant):

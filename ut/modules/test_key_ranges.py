@@ -39,6 +39,7 @@ def test_the_stack_follows_its_ranges_and_lists_their_blocks_once(kernel, how, m
         batch["key_ranges"] = batch["key_ranges"], batch["seq_offsets"]
     elif how == "nested":
         batch["key_ranges"] = torch.nested.nested_tensor_from_jagged(batch["key_ranges"], batch["seq_offsets"])
+    monkeypatch.setattr("hstu_ops._ops.replay.is_due", lambda misses: False)  # a replay would pass the next two by
     build, forward = dispatch.build_block_lists, dispatch.forward
     monkeypatch.setattr(dispatch, "build_block_lists", lambda *args: built.append(build(*args)) or built[-1])
     monkeypatch.setattr(dispatch, "forward", lambda call: used.append(call.block_lists) or forward(call))

@@ -154,6 +154,20 @@ def _read_segments(
 
 
 @triton.jit
+def _reads_stray_ids(paging: Paging, query_offsets: tl.tensor, used_queries: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """Whether a sequence with queries has one. FBGEMM never looks at the ids of the others."""
+    strays = 0
+    for b in range(sizes.batch):
+        if used_queries is None:
+            has_queries = tl.load(query_offsets + b + 1) > tl.load(query_offsets + b)
+        else:
+            has_queries = tl.load(used_queries + b) > 0
+        own = Paging(paging.page_ids, paging.page_offsets + b)
+        strays += (has_queries & has_stray_ids(own, 1, sizes.id_count, sizes.page_count)).to(tl.int32)
+    return strays > 0
+
+
+@triton.jit
 def _urgency(length: tl.tensor, key_rows: tl.tensor) -> tl.tensor:
     """Sequences that are a large part of the batch go first, or their tiles would finish alone.
 
@@ -215,7 +229,11 @@ def build_table(
         faults |= bad.to(tl.int32)
     malformed = tl.max(faults) > 0
     if page_ids is not None:
-        malformed |= has_stray_ids(Paging(page_ids, page_offsets), sizes.batch, sizes.id_count, sizes.page_count)
+        is_stray = has_stray_ids(Paging(page_ids, page_offsets), sizes.batch, sizes.id_count, sizes.page_count)
+        if last_page_lens is not None:
+            if is_stray:
+                is_stray = _reads_stray_ids(Paging(page_ids, page_offsets), query_offsets, used_queries, sizes)
+        malformed |= is_stray
 
     all_rows = tl.where(of_keys, sizes.key_rows, sizes.query_rows)
     if program == 0:
