@@ -113,6 +113,7 @@ def release_gpu_memory():
     torch.cuda.empty_cache()
 
 
+@pytest.hookimpl(trylast=True)  # once the test's patches are undone
 def pytest_runtest_teardown():
     """After a fault on the GPU every later test in the process would fail too, so have xdist start another."""
     if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():

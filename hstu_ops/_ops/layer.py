@@ -40,7 +40,7 @@ SCHEMA = Schema(
     ]
 )
 _TABLES = ("position_bias", "time_bias")
-_FORM_DEFAULTS = tuple(field.default for field in fields_of(Form))
+_FORM_DEFAULTS = dict(Form._field_defaults)
 # After the op's arguments come the defaults of those that the dispatcher left out, and of `Call`'s other fields.
 _ALL_FIELDS = [*SCHEMA.fields, *(field for field in FIELDS if not field.about.in_layer)]
 _DEFAULTS = tuple(field.default for field in _ALL_FIELDS)
@@ -220,7 +220,7 @@ def run(x: Tensor, weights: Weights, form: Form, recompute: bool, fields: dict[s
     for name in _MAY_BE_EMPTY:
         if fields[name] is None:
             fields[name] = empty = x.new_empty(0) if empty is None else empty
-    for name, value, default in zip(Form._fields, form, _FORM_DEFAULTS, strict=True):
-        if default is REQUIRED or value != default:  # each trailing argument takes time in the dispatcher
+    for name, value in zip(Form._fields, form, strict=True):
+        if name not in _FORM_DEFAULTS or value != _FORM_DEFAULTS[name]:  # each trailing argument takes time
             fields[name] = value
     return _call_layer(SCHEMA.encode(fields))[0]

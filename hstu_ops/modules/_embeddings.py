@@ -8,7 +8,15 @@ from torch.nn import functional as F
 
 from hstu_ops import _checks
 from hstu_ops.modules._attention import Device, JaggedOrTensor
-from hstu_ops.modules._jagged import check_counts, check_offsets, check_per_sequence, checked_unpack, refuse, times_of
+from hstu_ops.modules._jagged import (
+    at_most,
+    check_counts,
+    check_offsets,
+    check_per_sequence,
+    checked_unpack,
+    refuse,
+    times_of,
+)
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
 
 
@@ -181,7 +189,7 @@ class _Rows:
     def plus(self, positions: Tensor, table: Tensor, extra: Tensor | None = None) -> Tensor:
         """The scaled rows plus their embeddings. The mark of malformed input goes on the table, which is smaller."""
         marked = table + torch.where(self.is_malformed, torch.nan, 0.0).to(table.dtype)
-        embedded = F.embedding(positions.clamp(0, table.shape[0] - 1), marked)
+        embedded = F.embedding(at_most(positions.clamp(min=0), table.shape[0] - 1), marked)
         embedded = embedded if extra is None else embedded + extra
         return embedded.to(self.values.dtype).add(self.values, alpha=int(table.shape[1]) ** 0.5)
 
@@ -194,7 +202,7 @@ def _add_positions(x: Any, num_targets: Any, seq_offsets: Any, first_positions: 
         check_per_sequence("first_positions", first_positions, rows.offsets)
         is_negative = refuse((first_positions < 0).any(), "first_positions must not be negative")
         rows.is_malformed = rows.is_malformed | is_negative
-        positions = positions + rows.spread(first_positions.clamp(max=table.shape[0]))
+        positions = positions + rows.spread(at_most(first_positions, table.shape[0]))
     return with_values(x, rows.plus(positions, table))
 
 
@@ -224,7 +232,7 @@ def _add_recency(
         return with_values(x, rows.plus(positions, position_table))
 
     times = times_of("timestamps", timestamps, "x", (rows.values, rows.offsets))
-    newest = F.pad(times, (1, 0))[rows.offsets[1:].clamp(min=0).clamp(max=times.shape[0])]
+    newest = F.pad(times, (1, 0))[at_most(rows.offsets[1:].clamp(min=0), times.shape[0])]
     # Whole-number edges give the same buckets on every device, which a square root in fp32 does not.
     edges = torch.arange(1, time_table.shape[0], device=times.device).square() * time_unit
     buckets = torch.searchsorted(edges, rows.spread(newest) - times, right=True)

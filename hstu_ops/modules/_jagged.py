@@ -220,10 +220,15 @@ def checked_unpack(name: str, x: Any) -> tuple[Tensor, Tensor]:
     return values, offsets
 
 
+def at_most(x: Tensor, size: int | Tensor) -> Tensor:
+    """Under `torch.jit.trace` a size is a tensor on the CPU, which `clamp` refuses beside one on a GPU."""
+    return x.minimum(size) if isinstance(size, Tensor) else x.clamp(max=size)
+
+
 def check_offsets(name: str, rows: int, offsets: Tensor) -> Tensor:
     """Whether these int64 offsets are malformed."""
     earlier = torch.nn.functional.pad(offsets, (1, 0))[:-1]
-    is_malformed = (offsets.maximum(earlier).clamp(max=rows) != offsets).any()
+    is_malformed = (at_most(offsets.maximum(earlier), rows) != offsets).any()
     return refuse(is_malformed, f"the offsets of {name} must not decrease, and must lie between 0 and its rows")
 
 

@@ -355,8 +355,10 @@ def compute(
         if not torch.compiler.is_compiling():
             warnings.warn(_LEARNED_SCALE, stacklevel=2)
     arguments = x, weights, _form(config, dropout_ratio), keywords, query_rows
-    # The compiler chooses for itself what to keep, and fails on a checkpoint that reads dynamic floats.
-    if recompute and torch.is_grad_enabled() and not x.is_meta and not torch.compiler.is_compiling():
+    # The compiler chooses for itself what to keep, and fails on a checkpoint that reads dynamic floats. A jit trace
+    # cannot save one.
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if recompute and torch.is_grad_enabled() and not x.is_meta and not is_traced:
         return checkpoint(_run_in_pytorch, *arguments, use_reentrant=False)
     return _run_in_pytorch(*arguments)
 

@@ -1,6 +1,7 @@
 """The targets alone, and histories cut between layers, equal the long way round."""
 
 import dataclasses
+import warnings
 from functools import partial
 
 import pytest
@@ -91,8 +92,8 @@ def test_without_targets_all_is_zero(lengths, kernel):
     assert not any(each.any() for each in results.values())
 
 
-@pytest.mark.filterwarnings("ignore:hstu_ops")
 def test_a_layer_returns_jagged_targets_also_through_a_hook():
+    warnings.filterwarnings("ignore", "hstu_ops: layer.attention has a hook")  # until this test ends
     layer, batch = make_stack().layers[0], make_batch()
     x, num_targets = (batch["x"], batch["seq_offsets"]), batch["num_targets"]
     expected, offsets = take_targets(layer(x, num_targets), num_targets, 9)

@@ -239,7 +239,11 @@ def test_results_are_right_where_direct_launches_are_not(backend, variant, fault
     if fault == "no launch":
         monkeypatch.setattr(driver.DirectLaunch, "run", lambda *arguments: 0)
     elif fault == "stale numbers":
-        monkeypatch.setattr(driver.DirectLaunch, "run", lambda *given: launch(*given[:-1], [0] * len(given[-1])))
+
+        def with_zeros(*given):  # but for the addresses among them
+            return launch(*given[:-1], [number * (number > 2**32) for number in given[-1]])
+
+        monkeypatch.setattr(driver.DirectLaunch, "run", with_zeros)
     elif fault == "unknown release":
         monkeypatch.setattr(internals, "KNOWN_LAUNCHERS", ((3, 0), (3, 1)))
     else:

@@ -51,7 +51,10 @@ def detached(leading, named):
 def assert_passes_on(backend, op, leading, named):
     with record_backends() as served:
         assert set(torch.library.opcheck(op, leading, named).values()) == {"SUCCESS"}
-    assert {kernel for _, kernel in served} == {backend.kernel}
+    # In fp16, a scale's gradient needs an fp32 output, which only the portable kernels write.
+    scale = named.get("attn_scale")
+    is_widened = backend.kernel == "hopper" and op is ops.mha.default and scale is not None and scale.requires_grad
+    assert {kernel for _, kernel in served} == {backend.kernel, *["triton"] * is_widened}
 
 
 @pytest.mark.parametrize("kind", ["plain", "every_option", "delta", "paged"])
