@@ -38,6 +38,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--random-batches-seed", type=int, default=0, help="picks another set of random batches")
     parser.addoption("--as-gpu", **older_gpu.OPTION)
+    parser.addoption("--slow", action="store_true", help="without a GPU, also run the cases that take longest")
     parser.addoption("--replayed", action="store_true", help="take every result from a replay of a recording")
 
 
@@ -52,6 +53,8 @@ def pytest_configure(config):
 
         replay_every_call()
     config.addinivalue_line("markers", "sanitizer: few and small enough to run under compute-sanitizer")
+    config.addinivalue_line("markers", "slow: without a GPU, it runs only with --slow")
+    config.addinivalue_line("markers", "tma: its TMA cases are not slow, as all others are in the interpreter")
     config.addinivalue_line("markers", "compiles: builds kernels, so it runs early and others find them cached")
     if getattr(config.option, "maxschedchunk", 0) is None:
         config.option.maxschedchunk = 1  # or xdist hands all the compiling tests to the first few workers
@@ -66,14 +69,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", BACKENDS, ids=str)
 
 
-def pytest_collection_modifyitems(items):
-    from ut.support.backends import Backend
+def pytest_collection_modifyitems(config, items):
+    from ut.support.backends import TMA, Backend
     from ut.support.variants import Variant
 
     for item in items:
+        is_slow = item.get_closest_marker("slow") is not None
         for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
             if isinstance(value, (Backend, Variant)) and value.obstacle:
                 item.add_marker(pytest.mark.skip(reason=value.obstacle))
+            is_slow |= value is TMA and item.get_closest_marker("tma") is None
+        if is_slow and not (ON_GPU or config.option.slow):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU or --slow"))
     if ON_GPU:
         items.sort(key=lambda item: item.get_closest_marker("compiles") is None)
 

@@ -40,7 +40,7 @@ def run_with(fault, fuzz_options=()):
             shutil.copytree(ROOT / folder, Path(copy, folder))
         shutil.copy(ROOT / "pyproject.toml", copy)
         Path(copy, fault.path).write_text(source_with(fault))
-        module = ["pytest", "-q", "--tb=short", *fault.tests] if fault.tests else [*_FUZZER, *fuzz_options]
+        module = ["pytest", "-q", "--tb=short", "--slow", *fault.tests] if fault.tests else [*_FUZZER, *fuzz_options]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         environment["PYTHONSAFEPATH"] = ""  # so that the copy is what gets imported
         done = subprocess.run(

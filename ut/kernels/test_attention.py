@@ -11,6 +11,7 @@ from ut.support.tolerance import check
 from ut.support.variants import VARIANTS
 
 
+@pytest.mark.tma
 @pytest.mark.compiles
 @on_variants(VARIANTS)
 @given(data=st.data())

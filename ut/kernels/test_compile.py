@@ -18,7 +18,10 @@ pytest.importorskip("triton")
 from bench.offline import TARGETS
 
 OLDEST_PORTABLE, OLDEST_HOPPER, NEWEST = "3.4.0", "3.6.0", "3.9.0"
-HOPPER_VARIANTS = ["64", "128", "256", "every_score"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def compile_kernels(backend, target, *variants, release=None):
@@ -39,33 +42,38 @@ def compile_kernels(backend, target, *variants, release=None):
     return kernels
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("target", [slow("sm_80"), "sm_89", "sm_90", slow("sm_100"), "gfx942"])
 def test_portable_kernels_fit(target):
     compile_kernels("triton", target, "128", "256", "every_mask", "fp32_256")
 
 
-@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_89", slow("gfx942")])
 def test_score_terms_fit_the_smallest_shared_memories(target):
     compile_kernels("triton", target, "every_score")
 
 
 @pytest.mark.parametrize(
     ("release", "target"),
-    [(OLDEST_PORTABLE, "sm_89"), (OLDEST_PORTABLE, "sm_100"), (OLDEST_HOPPER, "sm_90"), (NEWEST, "sm_90")],
+    [(OLDEST_PORTABLE, "sm_89"), slow(OLDEST_PORTABLE, "sm_100"), slow(OLDEST_HOPPER, "sm_90"), slow(NEWEST, "sm_90")],
 )
 def test_portable_kernels_on_other_releases(release, target):
     compile_kernels("triton", target, "every_mask", "every_score", release=release)
 
 
 @pytest.mark.parametrize(
-    ("release", "variants"),
-    [(OLDEST_HOPPER, HOPPER_VARIANTS), (NEWEST, HOPPER_VARIANTS), (None, ["every_mask"])],
-    ids=["oldest", "newest", "installed"],
+    ("release", "variant"),
+    [
+        (OLDEST_HOPPER, "every_score"),
+        (NEWEST, "128"),
+        (None, "every_mask"),
+        *(slow(OLDEST_HOPPER, variant) for variant in ("64", "128", "256")),
+        *(slow(NEWEST, variant) for variant in ("64", "256", "every_score")),
+    ],
 )
-def test_hopper_kernels_keep_wgmma_asynchronous(release, variants):
+def test_hopper_kernels_keep_wgmma_asynchronous(release, variant):
     if release is None and (obstacle := hopper_import_obstacle()):
         pytest.skip(obstacle)
-    kernels = compile_kernels("hopper", "sm_90", *variants, release=release)
+    kernels = compile_kernels("hopper", "sm_90", variant, release=release)
     reports = [usage for name, usage in kernels.items() if "_hopper" in name]
-    assert len(reports) == 2 * len(variants)
+    assert len(reports) == 2
     assert not any(usage["serialized_wgmma"] for usage in reports), kernels

@@ -87,6 +87,7 @@ class Block(nn.Module):
         return x + self.down(nn.functional.silu(gate) * value)
 
 
+@pytest.mark.slow
 @on_variants([replace(WINDOW, gpu_only=True), *[replace(WINDOW, dtype=torch.float32)] * (not ON_GPU)])
 def test_four_blocks_with_grouped_heads_on_five_rows(backend, variant):
     torch.manual_seed(0)

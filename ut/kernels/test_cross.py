@@ -28,6 +28,7 @@ from ut.support.variants import CROSS, CROSS_WITH_EVERY_TERM, CROSSED
 MANY = 4100 if ON_GPU else 530  # enough to split among programs
 
 
+@pytest.mark.tma
 @pytest.mark.compiles
 @on_variants(CROSSED)
 @given(data=st.data())
@@ -56,6 +57,7 @@ def test_a_batch_without_pairs_gives_zeros(backend, variant, queries, keys, padd
     assert [name for name, result in results.items() if result.any()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.sanitizer
 @on_variants(CROSSED)
@@ -117,6 +119,7 @@ def test_dropout_keeps_the_same_pairs_in_both_passes_and_on_every_backend(backen
     assert_within_bounds(results, expect(inputs | {"attn_mask": kept, "max_seq_len": case.max_seq_len * 0.7}))
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @on_variants([CROSS_WITH_EVERY_TERM], [PYTORCH, POINTERS])
 def test_deterministic_gradient_of_a_shared_dense_bias(backend, variant):

@@ -29,6 +29,7 @@ def test_any_number_of_rows_for_each_sequence(backend, variant, data):
     assert_is_last_rows(run_delta(backend, delta_inputs(case, counts)), case, counts)
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @on_variants(DELTA_WITH_BACKWARD)
 @given(data=st.data())

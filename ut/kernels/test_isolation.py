@@ -31,6 +31,7 @@ def test_nan_in_the_next_sequences_keys_and_values(backend, variant):
     assert_unaffected(backend, Case(variant, (5, 100)), ("k", "v"), slice(5, 105), torch.nan)
 
 
+@pytest.mark.tma
 @on_variants([CAUSAL, ROW_SCALED])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from numpy, under the interpreter

@@ -40,6 +40,7 @@ def test_with_every_mask(backend, variant, data):
     check(backend, data.draw(cases(variant)))
 
 
+@pytest.mark.slow
 @on_backends(ANY_VARIANT)
 @pytest.mark.parametrize("count", range(1, 9))
 @given(data=st.data())

@@ -9,15 +9,20 @@ import pytest
 
 from ut.support.backends import KERNELS, needs_triton
 from ut.support.paths import ROOT
+from ut.support.shared import folder_filled_once
 
 pytestmark = needs_triton
 
 
-@pytest.fixture(scope="module")
-def report():
+def count_into(folder):
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "ut.support.count_compiles"]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()[-1])
+    (folder / "report.json").write_bytes(subprocess.check_output(command, cwd=ROOT, env=environment).splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return json.loads((folder_filled_once(tmp_path_factory, "compiles", count_into) / "report.json").read_bytes())
 
 
 @pytest.fixture(params=[backend.name for backend in KERNELS])

@@ -62,6 +62,7 @@ def test_buckets_are_exact_to_the_last_millisecond(backend, variant):
     assert_within_bounds(run(backend, inputs), expect(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @on_variants([replace(RELATIVE, score_terms=("position", "time", "attn_bias"), queries_per_key=2)], ORDERED_SUMS)
 @pytest.mark.parametrize("shared", [(1, 1), (1, 2), (3, 1)], ids=["all", "by_sequences", "by_heads"])
@@ -99,6 +100,7 @@ def test_a_shared_dense_bias_with_a_deterministic_gradient_leaves_hopper(backend
     assert ("backward", "triton") in served
 
 
+@pytest.mark.slow
 @on_variants([RELATIVE], ONE_BACKEND)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_nan_reaches_the_tables_but_no_other_sequence(backend, variant, deterministic):

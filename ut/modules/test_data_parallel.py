@@ -1,5 +1,7 @@
 """Two gloo ranks under DDP, FSDP2 and FSDP1 must compute what one process does. None of this needs torchrec."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,12 +9,12 @@ from ut.support import ranks
 from ut.support.backends import DEVICE, needs_gpu
 from ut.support.data_parallel_ranks import CPU_JOBS, FEATURES, JOBS, LENGTHS, assert_trained, backward, make_optimizer
 from ut.support.layer_reference import assert_close, expect, make_batch, make_stack, serve
+from ut.support.shared import folder_filled_once
 
 
 def results_of(tmp_path_factory, on_gpu):
-    folder = tmp_path_factory.mktemp("ranks")
-    ranks.launch("ut.support.data_parallel_ranks", folder, on_gpu)
-    return ranks.results_in(folder, DEVICE)
+    launch = partial(ranks.launch, "ut.support.data_parallel_ranks", on_gpu=on_gpu)
+    return ranks.results_in(folder_filled_once(tmp_path_factory, f"ranks_on_gpu_{on_gpu}", launch), DEVICE)
 
 
 @pytest.fixture(scope="module")

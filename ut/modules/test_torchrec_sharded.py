@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from ut.support.data_parallel_ranks import assert_trained
 from ut.support.needs_torchrec import require_torchrec
 from ut.support.ranks import WORLD, launch, results_in
+from ut.support.shared import folder_filled_once
 
 require_torchrec()
 
@@ -17,15 +18,17 @@ from ut.support.torchrec_ranks import CONFIG, JOBS, LEARNING_RATE, SHARDINGS, ST
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Starts the ranks once, since importing torchrec takes longer than all that they do."""
-    folder = tmp_path_factory.mktemp("ranks")
+def run_ranks(folder):
     torch.manual_seed(0)
     dcp.save(Ranker("cpu").state_dict(), checkpoint_id=folder / "start")
     dcp.save(Ranker("cpu", dataclasses.replace(CONFIG, max_seq_len=9)).state_dict(), checkpoint_id=folder / "longer")
     launch("ut.support.torchrec_ranks", folder)
-    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Starts the ranks once, since importing torchrec takes longer than all that they do."""
+    return folder_filled_once(tmp_path_factory, "torchrec_ranks", run_ranks)
 
 
 @pytest.fixture(scope="module")

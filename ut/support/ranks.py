@@ -17,6 +17,7 @@ _WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 def launch(module, folder, on_gpu=False):
     """Run `python -m module` as each rank, and wait for both."""
+    (folder / "rendezvous").unlink(missing_ok=True)  # of an attempt that failed
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({} if on_gpu else _WITHOUT_GPU)
     commands = [[sys.executable, "-m", module, str(rank), folder] for rank in range(WORLD)]
     processes = [subprocess.Popen(command, cwd=ROOT, env=environment) for command in commands]

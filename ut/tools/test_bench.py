@@ -139,6 +139,7 @@ def test_run_outlives_bad_contenders_and_its_report_can_be_remade(tmp_path: Path
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_cold_start_is_timed_and_a_hang_is_cut_short(tmp_path: Path) -> None:
     options = ["cold", "--device", "cpu", "--out", tmp_path]
     assert run("-m", "bench", *options).returncode == 0

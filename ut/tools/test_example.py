@@ -135,6 +135,7 @@ def test_a_checkpoint_is_neither_overwritten_nor_misread(next_item, tmp_path, ca
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_it_learns_under_torchrun(next_item, tmp_path, capsys):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", "-m", "examples.next_item", "--epochs=3", "--batch-size=111"]

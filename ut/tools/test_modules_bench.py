@@ -16,6 +16,7 @@ def arguments(tmp_path):
     return [*f"--workloads tiny --modes eager --repeats 1 --device {DEVICE} --workload-file".split(), str(path)]
 
 
+@pytest.mark.slow
 def test_it_checks_and_times_our_layer(arguments, tmp_path):
     layer.main([*arguments, "--contenders", "ours", "ours+keep", "--json", str(tmp_path / "rows.json")])
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
