@@ -178,7 +178,7 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
     _snapshot.check_layout(snapshot)
     x, offsets = _read_input(stack, given, new, snapshot.k)
     _check_snapshot(config, snapshot, offsets)
-    new, counts = new._replace(seq_offsets=offsets), offsets.diff().int()
+    new, counts = Sequences(offsets, *new[1:]), offsets.diff().int()  # torch 2.8 cannot compile `_replace`
     seq_offsets, times = offsets_from(snapshot.lengths + counts), None
     if config.time_bias_buckets:
         own_times = _keywords(stack.layers[0], new, x.shape[0])["relative_bias"].key_times
