@@ -44,6 +44,11 @@ class Sequences(NamedTuple):
     max_seq_len: int | None = None
     attn_scale: Jagged | Tensor | None = None
 
+    def with_offsets(self, seq_offsets: Tensor) -> "Sequences":
+        """torch 2.8 can compile neither `_replace` nor a slice of a named tuple."""
+        _, *others = self
+        return Sequences(seq_offsets, *others)  # type: ignore[arg-type]
+
     def served(self) -> Attend | None:
         """The serving call's attention, if this is one."""
         if not isinstance(self.schedule, Served):

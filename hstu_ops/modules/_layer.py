@@ -319,7 +319,7 @@ def _run(
     if is_intercepted(attention, HSTUAttention.forward):
         if not torch.compiler.is_compiling() and runs_on_triton(attention.kernel, x.device, x.dtype):
             warnings.warn(_UNFUSED, stacklevel=2)
-        attend = _calling(attention, Sequences(offsets, *sequences[1:]))  # which has a query for each row
+        attend = _calling(attention, sequences.with_offsets(offsets))  # which has a query for each row
         y = layer_body(pytorch_rowwise, x, weights, _form(config, dropout_ratio), attend).y
         y = y if query_rows is None else y.index_select(0, query_rows)
     else:

@@ -120,7 +120,7 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
     if cache.config != config:
         raise ValueError(f"the cache must be made for the stack's config, {config}, got one for {cache.config}")
     x, offsets = _read_input(stack, given, new, cache.k)
-    new = new._replace(seq_offsets=offsets)
+    new = new.with_offsets(offsets)
     bias = _keywords(stack.layers[0], new, x.shape[0])["relative_bias"]
     bounds = offsets.tolist()  # the host hands out the pages
     counts = [stop - start for start, stop in pairwise(bounds)]
@@ -178,7 +178,7 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
     _snapshot.check_layout(snapshot)
     x, offsets = _read_input(stack, given, new, snapshot.k)
     _check_snapshot(config, snapshot, offsets)
-    new, counts = Sequences(offsets, *new[1:]), offsets.diff().int()  # torch 2.8 cannot compile `_replace`
+    new, counts = new.with_offsets(offsets), offsets.diff().int()
     seq_offsets, times = offsets_from(snapshot.lengths + counts), None
     if config.time_bias_buckets:
         own_times = _keywords(stack.layers[0], new, x.shape[0])["relative_bias"].key_times
