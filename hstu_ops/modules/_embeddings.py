@@ -14,6 +14,7 @@ from hstu_ops.modules._jagged import (
     check_offsets,
     check_per_sequence,
     checked_unpack,
+    nan_where,
     refuse,
     times_of,
 )
@@ -188,7 +189,7 @@ class _Rows:
 
     def plus(self, positions: Tensor, table: Tensor, extra: Tensor | None = None) -> Tensor:
         """The scaled rows plus their embeddings. The mark of malformed input goes on the table, which is smaller."""
-        marked = table + torch.where(self.is_malformed, torch.nan, 0.0).to(table.dtype)
+        marked = table + nan_where(self.is_malformed, table.new_zeros(()))
         embedded = F.embedding(at_most(positions.clamp(min=0), table.shape[0] - 1), marked)
         embedded = embedded if extra is None else embedded + extra
         return embedded.to(self.values.dtype).add(self.values, alpha=int(table.shape[1]) ** 0.5)

@@ -220,6 +220,12 @@ def checked_unpack(name: str, x: Any) -> tuple[Tensor, Tensor]:
     return values, offsets
 
 
+def nan_where(is_wrong: Tensor, x: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # torch 2.8 cannot save a program that has NaN as a constant
+        return torch.where(is_wrong, x.new_full((), -1, dtype=torch.float32).sqrt().to(x.dtype), x)
+    return x.masked_fill(is_wrong, torch.nan)
+
+
 def at_most(x: Tensor, size: int | Tensor) -> Tensor:
     """Under `torch.jit.trace` a size is a tensor on the CPU, which `clamp` refuses beside one on a GPU."""
     return x.minimum(size) if isinstance(size, Tensor) else x.clamp(max=size)
@@ -306,12 +312,12 @@ def _relocate(rows: int, offsets: Tensor, starts: Tensor, outside: int, is_malfo
 
 def _blank_rows(like: Tensor, rows: int, dtype: torch.dtype, is_malformed: Tensor) -> Tensor:
     """Zeros, or for malformed input NaN. Integers have none, so they get the value that is farthest from zero."""
-    mark: float = torch.nan
-    if dtype == torch.bool:
-        mark = True
-    elif not (dtype.is_floating_point or dtype.is_complex):
-        mark = torch.iinfo(dtype).min or torch.iinfo(dtype).max
-    blank = torch.where(is_malformed, like.new_full((), mark, dtype=dtype), like.new_zeros((), dtype=dtype))
+    zero = like.new_zeros((), dtype=dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        blank = nan_where(is_malformed, zero)
+    else:
+        mark = True if dtype == torch.bool else torch.iinfo(dtype).min or torch.iinfo(dtype).max
+        blank = torch.where(is_malformed, zero.new_full((), mark), zero)
     return blank.expand(rows, *like.shape[1:])
 
 

@@ -13,7 +13,7 @@ from hstu_ops import _checks
 from hstu_ops._call import MAX_ROWS
 from hstu_ops.modules._attention import mask_of, shared_schedule
 from hstu_ops.modules._config import HSTUConfig
-from hstu_ops.modules._jagged import check_counts, check_offsets, refuse, take_targets
+from hstu_ops.modules._jagged import check_counts, check_offsets, nan_where, refuse, take_targets
 from hstu_ops.modules._jagged_tensor import is_plain, offsets_from, pack, unpack, values_of, weights_of
 
 _TOO_FEW_TARGET_ROWS = "target_rows must be at least the sum of num_targets"
@@ -98,7 +98,7 @@ def keep_queries(keywords: dict[str, Any], rows: int, targets: Selection) -> Non
 def blank_spare_rows(y: Tensor, targets: Selection, target_rows: Any) -> Tensor:
     """`target_rows` rows, with zeros after the last target. All are NaN for malformed input."""
     y = pad(y.masked_fill(targets.is_spare()[:, None], 0), (0, 0, 0, target_rows - y.shape[0]))
-    return y.masked_fill(targets.is_malformed, torch.nan)
+    return nan_where(targets.is_malformed, y)
 
 
 def as_targets_of(x: Any, y: Tensor, num_targets: Tensor) -> Any:
@@ -160,4 +160,4 @@ def put_back(y: Tensor, x: Tensor, kept: Selection) -> Tensor:
     """x, with y in place of the rows that were kept."""
     rows = x.shape[0]
     places = kept.sources.masked_fill(kept.is_spare(), rows)  # one more row takes the spare ones
-    return pad(x, (0, 0, 0, 1)).index_copy_(0, places, y)[:rows].masked_fill(kept.is_malformed, torch.nan)
+    return nan_where(kept.is_malformed, pad(x, (0, 0, 0, 1)).index_copy_(0, places, y)[:rows])

@@ -103,7 +103,8 @@ def is_refused(stack: Any, usage: Usage, snapshot: CacheSnapshot, layer_checksum
     """Whether these weights must not score this snapshot. On a CPU it raises instead, with the cause."""
     config, kernel = stack.config, stack.layers[0].attention.kernel
     stack_parts = _all_parts(stack, usage, layer_checksums), _settings(config, usage), config.alpha
-    return torch.ops.hstu_ops.audit.default(*snapshot[3:], snapshot.k.shape[2], *stack_parts, kernel, config.norm_eps)
+    records = [*snapshot][3:]  # torch 2.8 cannot compile a slice of a named tuple
+    return torch.ops.hstu_ops.audit.default(*records, snapshot.k.shape[2], *stack_parts, kernel, config.norm_eps)
 
 
 def check_pages(snapshot: CacheSnapshot) -> None:

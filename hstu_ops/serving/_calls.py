@@ -15,6 +15,7 @@ from hstu_ops._page_table import PageTable
 from hstu_ops.modules import _layer
 from hstu_ops.modules._attention import Sequences, mask_of, mha_keywords, shared_schedule
 from hstu_ops.modules._config import HSTUConfig
+from hstu_ops.modules._jagged import nan_where
 from hstu_ops.modules._jagged_tensor import offsets_for, offsets_from, with_values
 from hstu_ops.serving import _audit, _snapshot
 from hstu_ops.serving._append import Append
@@ -190,4 +191,4 @@ def score(stack: Any, snapshot: CacheSnapshot, given: Any, new: Sequences) -> An
 
     x, checksums = _run_layers(stack, x, attend)
     is_refused = _audit.is_refused(stack, _audit.usage_of(config, new), snapshot, checksums)
-    return with_values(given, x.masked_fill_(is_refused, torch.nan))
+    return with_values(given, nan_where(is_refused, x))
