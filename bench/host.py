@@ -109,6 +109,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         calls = {name: _in_turn(make) for name, make in steps.items()}
         print_table("Both passes, wall clock", wall_us(calls, device, options.rounds, repeats, waits=True))
+        with torch.autograd.set_multithreading_enabled(False):
+            print_table("The same on one thread", wall_us(calls, device, options.rounds, repeats, waits=True))
     finally:
         torch.set_float32_matmul_precision(precision)
     calls = {name: _in_turn(make) for name, make in forwards.items()}

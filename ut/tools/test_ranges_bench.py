@@ -35,5 +35,5 @@ def test_host_times_every_job(monkeypatch, capsys):
     monkeypatch.setattr(host, "USERS", 2)
     host.main(["--rounds", "1"])
     lines = [line.rsplit(maxsplit=2) for line in capsys.readouterr().out.splitlines()[1:] if line]
-    assert len(lines) == 20
+    assert len(lines) == 24
     assert all(us == "us" or float(us) > 0 for _, us, _ in lines)
