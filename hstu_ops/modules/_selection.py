@@ -61,7 +61,7 @@ def _last_rows(
     own = offsets_from(lengths.long())
     is_malformed = is_malformed | refuse(own[-1] > bound, too_few)
     row = torch.arange(_smaller(x.shape[0], bound), device=x.device)
-    sequences = torch.searchsorted(own[1:], row, right=True)
+    sequences = (torch.searchsorted(own, row, right=True) - 1).clamp(min=0)  # Inductor cannot search a slice
     sources = torch.where(is_malformed, row, row + pad(offsets[1:] - own[1:], (0, 1))[sequences])
     return Selection(own.masked_fill(is_malformed, -1), sources, sequences, is_malformed)
 
