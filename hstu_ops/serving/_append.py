@@ -17,6 +17,8 @@ from hstu_ops.serving._versions import page_versions
 if TYPE_CHECKING:
     from hstu_ops.serving._cache import PagedKVCache
 
+CHUNK_ROWS = 4096  # rows go to and from the host in parts, since a cache may leave little of its device free
+
 
 class _GuardedExit:
     """An `__exit__` that gives up the append if the `with` statement ends and it has not run to its end.
@@ -71,7 +73,7 @@ class Append:
             # First, so that no snapshot passes for current once a page has changed.
             self._write_versions([after for _, _, after in self._growths])
             new_pages = cache._indices(page for growth in self._growths for page in growth.new_pages).long()
-            for pages in cache.k, cache.v, cache._times[None]:
+            for pages in cache._paged():
                 pages.index_fill_(1, new_pages, 0)
             self._rows = NewRows(cache, self._growths)
             return self._rows
@@ -149,10 +151,18 @@ class NewRows:
     def _write_times(self, times: Tensor) -> None:
         self._cache._times[self._pages, self._slots] = times
 
+    def _write_all(self, parts: Sequence[Tensor]) -> None:
+        """Every layer's k and v, and the times, from any device. Each has the rows as its second dimension."""
+        for pages, rows in zip(self._cache._paged(), parts, strict=True):
+            for start in range(0, rows.shape[1], CHUNK_ROWS):
+                chunk = slice(start, start + CHUNK_ROWS)
+                pages[:, self._pages[chunk], self._slots[chunk]] = rows[:, chunk].to(pages.device)
+        self._unwritten.clear()
+
     def _check_complete(self) -> None:
         if self._unwritten:
             raise RuntimeError(f"an append must write every layer, and left out {sorted(self._unwritten)}")
 
     def _erase(self) -> None:
-        for pages in self._cache.k, self._cache.v, self._cache._times[None]:
+        for pages in self._cache._paged():
             pages[:, self._pages, self._slots] = 0

@@ -2,8 +2,9 @@
 
 import contextlib
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from hstu_ops._call import MAX_ROWS
 from hstu_ops._page_table import PageTable
 from hstu_ops.modules._attention import Device
 from hstu_ops.modules._config import HSTUConfig
-from hstu_ops.serving import _audit
+from hstu_ops.serving import _audit, _saving
 from hstu_ops.serving._append import Append, NewRows
 from hstu_ops.serving._page_pool import BLANK_PAGE, Filler, History, PagePool, Usage
 from hstu_ops.serving._snapshot import CacheSnapshot
@@ -145,6 +146,22 @@ class PagedKVCache:
         users = as_users(users)
         return Append(self, users, counts, [min(self.config.contextual_seq_len, MAX_ROWS)] * len(users), None)
 
+    def state_dict(self, users: Users | None = None) -> dict[str, Any]:
+        """A copy on the CPU of these users' rows, or of everyone's, for `torch.save`."""
+        return _saving.save(self, None if users is None else as_users(users))
+
+    def load_state_dict(self, state: Mapping[str, Any], *, stack: nn.Module | None = None) -> None:
+        """Add the users of a `state_dict`, who must be new: all of them, or if it raises, none.
+
+        Args:
+            stack: The one that will serve them. Without it, an empty cache notices other weights only on use.
+        """
+        _saving.load(self, state, stack)
+
+    def _paged(self) -> tuple[Tensor, ...]:
+        """All that it keeps for a row, as `[layers or 1, pages, page_size, ...]`."""
+        return self.k, self.v, self._times[None]
+
     def _indices(self, values: Iterable[int]) -> Tensor:
         packed = array("i", values)
         host = torch.frombuffer(packed, dtype=torch.int32) if packed else torch.zeros(0, dtype=torch.int32)
@@ -163,11 +180,11 @@ class PagedKVCache:
     def _accept(self, stack: nn.Module, checksum: int, usage: Usage) -> None:
         """Cached rows are right only for the model that made them. Call it before an append is committed."""
         filler = self._pool.filler()
-        if filler is None:
+        if filler is None or filler.stack is None:
             is_at_rest = _audit.checksum_at_rest(stack, usage) == checksum
             filler = self._pool.filler(Filler(stack, checksum, is_at_rest, usage))
         assert filler is not None
-        if filler.stack is not stack:
+        if filler.stack is not None and filler.stack is not stack:
             raise ValueError("the cache holds the rows of another stack: give each stack its own")
         if filler.checksum != checksum:
             _audit.check_usage(filler.usage, usage)

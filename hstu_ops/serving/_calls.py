@@ -20,7 +20,7 @@ from hstu_ops.modules._jagged_tensor import offsets_for, offsets_from, with_valu
 from hstu_ops.serving import _audit, _snapshot
 from hstu_ops.serving._append import Append
 from hstu_ops.serving._cache import PagedKVCache, Users, as_users
-from hstu_ops.serving._page_pool import History
+from hstu_ops.serving._page_pool import History, admit_new
 from hstu_ops.serving._snapshot import CacheSnapshot
 
 
@@ -89,11 +89,6 @@ def _run_layers(stack: Any, x: Tensor, attend: Callable[..., Tensor]) -> tuple[T
     return x, checksums
 
 
-def _admit_new(user: Hashable, history: History | None, count: int) -> None:
-    if history is not None:
-        raise ValueError(f"user {user!r} is already in the cache: append to it, or free it first")
-
-
 def _admit_known(config: HSTUConfig, user: Hashable, history: History | None, count: int) -> None:
     if history is None:
         raise KeyError(f"user {user!r} is not in the cache: prefill it first")
@@ -131,7 +126,7 @@ def extend(stack: Any, cache: PagedKVCache, users: Users, given: Any, new: Seque
     _checks.check_at_least(0, context_lens=min(contexts, default=0))
     real = slice(bounds[0], bounds[-1])
 
-    admit = _admit_new if is_prefill else functools.partial(_admit_known, config)
+    admit = admit_new if is_prefill else functools.partial(_admit_known, config)
     with Append(cache, as_users(users), counts, [min(context, MAX_ROWS) for context in contexts], admit) as rows:
         if config.time_bias_buckets:
             rows._write_times(bias.key_times[real].to(x.device))

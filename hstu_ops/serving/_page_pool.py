@@ -51,7 +51,7 @@ class Usage(NamedTuple):
 class Filler(NamedTuple):
     """The stack that made the cached rows."""
 
-    stack: Any
+    stack: Any  # None for loaded rows, until a stack with this checksum comes
     checksum: int
     has_weights_at_rest: bool  # False if a wrapper, such as FSDP, lends them only during a call
     usage: Usage
@@ -66,6 +66,11 @@ class _Change(NamedTuple):
 
 # Raises if the user, with this history or none, may not take that many more rows.
 Admission = Callable[[Hashable, History | None, int], None]
+
+
+def admit_new(user: Hashable, history: History | None, count: int) -> None:
+    if history is not None:
+        raise ValueError(f"user {user!r} is already in the cache: append to it, or free it first")
 
 
 class PagePool:
@@ -99,11 +104,20 @@ class PagePool:
             self._finish()
             return self._settled_histories(users)
 
+    def committed(self, users: Sequence[Hashable] | None) -> tuple[dict[Hashable, History], Filler | None]:
+        """The histories of these users or of all, as they were before any open append, and who made them."""
+        with self._lock:
+            self._finish()
+            users = list(self._histories) if users is None else users
+            return dict(zip(users, self._known_histories(users), strict=True)), self._filler
+
     def filler(self, candidate: Filler | None = None) -> Filler | None:
         """Who made the rows. If no stack has since the cache was last empty, `candidate` becomes that one."""
         with self._lock:
             self._finish()
-            self._filler = self._filler or candidate
+            held = self._filler
+            if held is None or (held.stack is None and candidate is not None and candidate.checksum == held.checksum):
+                self._filler = candidate
             return self._filler
 
     def release(self, users: Sequence[Hashable]) -> None:
@@ -192,6 +206,9 @@ class PagePool:
 
     def _settled_histories(self, users: Sequence[Hashable]) -> list[History]:
         self._check_settled(users)
+        return self._known_histories(users)
+
+    def _known_histories(self, users: Sequence[Hashable]) -> list[History]:
         if unknown := [user for user in users if user not in self._histories]:
             raise KeyError(f"user {unknown[0]!r} is not in the cache")
         return [self._histories[user] for user in users]

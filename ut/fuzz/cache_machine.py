@@ -17,7 +17,7 @@ from ut.support.serving import APPENDABLE, Server, assert_refused, flip_a_bit
 
 ACTIONS = (
     *("grow", "score", "grow", "free", "keep_snapshot", "score_kept_snapshot"),
-    *("abandon_append", "fail_in_a_layer", "change_a_weight", "retrain"),
+    *("abandon_append", "fail_in_a_layer", "change_a_weight", "retrain", "save_and_load"),
 )
 
 
@@ -129,6 +129,17 @@ class _Machine:
         self.kept_users = []
         flip_a_bit(self.server.stack, sum(counts.values()))
         self.grow(counts)
+
+    def save_and_load(self, counts):
+        """Some users leave through a state and come back, on other pages. A damaged copy of it changes nothing."""
+        users = list(self._known(counts))
+        state = self.cache.state_dict(users)
+        self.cache.free(users)
+        self._doubt_snapshot(users)
+        with pytest.raises(ValueError, match="damaged"):
+            self.cache.load_state_dict(state | {"users": [*users, "e"]})
+        self.cache.load_state_dict(state)
+        self.score(counts)
 
     def keep_snapshot(self, counts):
         self.kept_users = list(self._known(counts))

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from hstu_ops import PagedKVCache
-from hstu_ops.serving import _append, _audit, _cache, _calls, _page_pool
+from hstu_ops.serving import _append, _audit, _cache, _calls, _page_pool, _saving
 from ut.support.backends import DEVICE
 from ut.support.layer_reference import make_stack
 from ut.support.serving import Server
 
 # The code that changes the cache. An exception from any other comes out of a call that this code makes.
-TRACED = {__file__, *(module.__file__ for module in (_append, _cache, _calls, _page_pool))}
+TRACED = {__file__, *(module.__file__ for module in (_append, _cache, _calls, _page_pool, _saving))}
 
 
 class Alarm(BaseException):
@@ -93,7 +93,7 @@ def fill(cache, users, counts, fails=False):
         pass
 
 
-@pytest.mark.parametrize("name", ["prefill", "append", "own append", "failing append", "free"])
+@pytest.mark.parametrize("name", ["prefill", "append", "own append", "failing append", "free", "load"])
 def test_at_every_moment(name):
     stack = make_stack(kernel="pytorch", time_bias_buckets=3)
     new = Server(stack).draw(["a", "b"], [3, 1])
@@ -103,7 +103,11 @@ def test_at_every_moment(name):
         "own append": lambda: fill(cache, ["a", "c"], [3, 1]),
         "failing append": lambda: fill(cache, ["a", "c"], [3, 1], fails=True),
         "free": lambda: cache.free(["a", "b"]),
+        "load": lambda: cache.load_state_dict(state),
     }[name]
+    saved = PagedKVCache(stack.config, 2, 4, device=DEVICE)
+    fill(saved, ["c", "d"], [3, 1])
+    state = saved.state_dict()
 
     def fresh_cache():
         cache = PagedKVCache(stack.config, 4, 4, device=DEVICE)
