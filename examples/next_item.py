@@ -20,6 +20,7 @@ from tqdm import tqdm
 from examples.ratings import History, read_ratings, shuffle_ties, synthetic_ratings
 from examples.recipes import PAPER, Recipe
 from hstu_ops import HSTUConfig
+from hstu_ops.distributed import balance
 
 try:
     import torchrec.distributed
@@ -105,6 +106,12 @@ class Trainer:
     def batch(self, users: list[History]) -> Batch:
         return make_batch(users, self.args.batch_size, self.num_items, self.max_events, self.device)
 
+    def balanced_share(self, everyone: list[History]) -> list[History]:
+        """Every rank holds all the data, so each can work out its own part, and no users need to be sent."""
+        lengths = [min(len(h.items) - 1, self.max_events) for h in everyone] + [0] * (-len(everyone) % WORLD)
+        mine = balance(lengths, WORLD, self.local.stack.config)[RANK].tolist()
+        return [everyone[user] for user in mine if user < len(everyone)]
+
     def step(self, everyone: list[History], mine: list[History]) -> Tensor:
         """Returns this rank's loss, whose mean over the ranks is the mean over all rows."""
         rows_per_rank = sum(min(len(h.items) - 1, self.max_events) for h in everyone) / WORLD
@@ -164,7 +171,7 @@ def run(trainer: Trainer, histories: list[History], out: Path) -> None:
             progress.set_description(f"epoch {epoch}/{recipe.epochs}", refresh=False)
             order, losses = torch.randperm(len(training), generator=shuffler).tolist(), []
             for everyone, mine in shares([training[user] for user in order], args.batch_size):
-                losses.append(trainer.step(everyone, mine))
+                losses.append(trainer.step(everyone, trainer.balanced_share(everyone) if args.balance else mine))
                 progress.update()
             loss = torch.stack(losses).mean() / WORLD
             if dist.is_initialized():
@@ -204,6 +211,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("ratings", nargs="?", type=Path, help="a ratings file; without one, synthetic data")
     parser.add_argument("--paper", choices=PAPER, help="train this model of the HSTU paper, by its recipe")
     parser.add_argument("--batch-size", type=int, default=128, help="users in a step, on each rank")
+    parser.add_argument("--balance", action="store_true", help="under torchrun, give the ranks users of equal work")
     parser.add_argument("--no-bias", action="store_true", help="leave out the relative position and time bias")
     parser.add_argument("--kernel", default="auto", choices=["auto", "pytorch", "triton", "hopper"], help="backend")
     parser.add_argument("--bf16", action="store_true", help="train under bf16 autocast")

@@ -102,3 +102,16 @@ def test_the_sparse_dist_pipeline_trains_like_a_plain_loop(folder, ranks):
         assert_close(torch.stack([rank["pipeline"][index] for rank in ranks]), losses_and_backward(model, step))
         optimizer.step()
     assert [rank["pipelined_modules"] for rank in ranks] == [1] * WORLD
+
+
+def test_balanced_batches_leave_the_global_loss_and_the_training_as_they_were(ranks):
+    plain, balanced = (torch.tensor([rank[name] for rank in ranks]) for name in ("pipeline", "balanced_pipeline"))
+    assert plain[1, 1] == 0 != balanced[1, 1]
+    assert_close(balanced.sum(0), plain.sum(0))
+
+
+@pytest.mark.parametrize("stage", ["moved", "restored"])
+def test_an_exchange_takes_each_of_torchrecs_classes(ranks, stage):
+    for rank in ranks:
+        torch.testing.assert_close(*rank[stage], rtol=0, atol=0)
+    assert [len(rank[stage][0][0]) > 0 for rank in ranks] == [True, stage == "moved"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torchrec import EmbeddingCollection, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig, JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import column_wise, construct_module_sharding_plan, row_wise, table_wise
@@ -14,6 +14,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.streamable import Pipelineable
 
 from hstu_ops import HSTUConfig, HSTUStack, join_sequences, take_last, take_targets
+from hstu_ops.distributed import BalancedExchange
 from ut.support.data_parallel_ranks import Job, run_job
 from ut.support.ranks import WORLD, join
 
@@ -80,6 +81,22 @@ def load(model, folder, **options):
     assert not missing and not unexpected
 
 
+def exchange_for(batch):
+    return BalancedExchange(batch.features.lengths().view(3, -1).sum(0), CONFIG)
+
+
+def every_class(batch):
+    """With values that follow from the ids."""
+    ids, history = batch.features, batch.features["history"]
+    weighted = KeyedJaggedTensor(ids.keys(), ids.values(), ids.values() / 2, offsets=ids.offsets())
+    dense = KeyedTensor(["a", "b"], [1, 2], ids.lengths().view(3, -1).T.float())
+    return weighted, JaggedTensor(history.values(), offsets=history.offsets()), dense
+
+
+def as_tensors(weighted, history, dense):
+    return weighted.values(), weighted.weights(), weighted.lengths(), history.values(), history.offsets(), dense["b"]
+
+
 def run_rank(rank, folder):
     results = {}
     for sharding in SHARDINGS:
@@ -111,6 +128,18 @@ def run_rank(rank, folder):
     batches = iter([make_batch(step, rank) for step in [*STEPS, *STEPS]])
     results["pipeline"] = [pipeline.progress(batches) for _ in range(2 * len(STEPS))]
     results["pipelined_modules"] = len(pipeline._pipelined_modules)
+
+    load(model := shard("row"), folder / "start")
+    optimizer = torch.optim.SGD(model.module.stack.parameters(), lr=LEARNING_RATE)
+    pipeline = TrainPipelineSparseDist(model, optimizer, CPU)
+    batches = (exchange_for(batch).send(batch) for batch in (make_batch(step, rank) for step in [*STEPS, *STEPS]))
+    results["balanced_pipeline"] = [pipeline.progress(batches) for _ in range(2 * len(STEPS))]
+
+    batch = make_batch("one_rank_empty", rank)
+    exchange = exchange_for(batch)
+    moved = exchange.send(every_class(batch))
+    results["moved"] = as_tensors(*moved), as_tensors(*every_class(exchange.send(batch)))
+    results["restored"] = as_tensors(*exchange.restore(moved)), as_tensors(*every_class(batch))
     return results | {str(job): run_job(job, rank, JaggedTensor) for job in JOBS}
 
 

@@ -141,7 +141,9 @@ def test_it_learns_under_torchrun(next_item, tmp_path, capsys):
     command = [*torchrun, "--nproc-per-node=2", "-m", "examples.next_item", "--epochs=3", "--batch-size=111"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     # 1,000 users leave the last step of each epoch a part of a batch.
-    assert_learned(subprocess.check_output([*command, f"--out={tmp_path}"], cwd=ROOT, env=environment, text=True))
+    assert_learned(
+        subprocess.check_output([*command, "--balance", f"--out={tmp_path}"], cwd=ROOT, env=environment, text=True)
+    )
     next_item.main(["--epochs=0", "--weights=checkpoint.pt"])  # the shards were saved as one table
     assert_learned(capsys.readouterr().out)
 
