@@ -58,13 +58,14 @@ def load(cache: "PagedKVCache", state: Mapping[str, Any], stack: Any) -> None:
     _check_config(state["config"], cache.config)
     if state["k"].dtype != cache.k.dtype:
         raise TypeError(f"the state holds {state['k'].dtype}, but the cache holds {cache.k.dtype}")
-    saved = None if state["filler"] is None else _as_filler(state["filler"], cache.k.device)
-    if stack is not None:
+    has_rows = any(state["lengths"])  # without any, it fits all weights
+    saved = _as_filler(state["filler"], cache.k.device) if has_rows and state["filler"] is not None else None
+    if has_rows and stack is not None:
         saved = _made_by(stack, saved)
     with Append(cache, list(state["users"]), state["lengths"], state["context_lens"], admit_new) as rows:
         rows._write_all([state[name] for name in _TENSORS])
         held = cache._pool.filler(saved)
-        if held is not None and any(state["lengths"]) and (saved is None or saved.checksum != held.checksum):
+        if has_rows and held is not None and (saved is None or saved.checksum != held.checksum):
             raise ValueError(
                 "the state's rows were made by other weights than the cache's, or with another max_seq_len, "
                 "attn_scale or use of key_ranges: load it into an empty cache, or prefill these users again"

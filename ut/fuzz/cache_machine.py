@@ -138,7 +138,7 @@ class _Machine:
         self._doubt_snapshot(users)
         with pytest.raises(ValueError, match="damaged"):
             self.cache.load_state_dict(state | {"users": [*users, "e"]})
-        self.cache.load_state_dict(state)
+        self.cache.load_state_dict(state, stack=self.server.stack)
         self.score(counts)
 
     def keep_snapshot(self, counts):

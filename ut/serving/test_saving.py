@@ -91,8 +91,8 @@ def test_a_state_holds_its_users_alone_and_joins_others():
     assert some["users"] == [7] and some["k"].shape[1] == 7
     assert all(some[name].is_cpu and some[name].untyped_storage().nbytes() == some[name].nbytes for name in "kv")
     new = restarted(old)
-    for state in others, old.cache.state_dict([]), some:
-        new.cache.load_state_dict(state)
+    for state in new.cache.state_dict(), others, old.cache.state_dict([]), some:
+        new.cache.load_state_dict(state, stack=new.stack)
     assert new.cache.users() == ["a", 7]
     new.score([7, "a"], [2, 2])
     with pytest.raises(KeyError, match="'b' is not in the cache"):
