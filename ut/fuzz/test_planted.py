@@ -18,7 +18,9 @@ def test_each_fault_still_has_its_place_and_its_tests(name):
 
 
 @needs_triton
-@pytest.mark.parametrize("name", ["zeroed_schedule", "portable_output_unlike_its_fake"])
+@pytest.mark.parametrize(
+    "name", ["zeroed_schedule", pytest.param("portable_output_unlike_its_fake", marks=pytest.mark.slow)]
+)
 def test_a_planted_fault_is_caught(name):
     is_caught, output = run_with(FAULTS[name])
     assert is_caught, output

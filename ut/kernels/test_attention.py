@@ -19,6 +19,7 @@ def test_shared_variants(backend, variant, data):
     check(backend, data.draw(cases(variant)))
 
 
+@pytest.mark.slow
 @on_backends([PYTORCH] if ON_GPU else [PYTORCH, *PORTABLE])  # on a GPU each example would compile new kernels
 @settings(max_examples=4 * settings.default.max_examples)
 @given(data=st.data())

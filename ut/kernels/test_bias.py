@@ -113,6 +113,7 @@ SMALL_BIASES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.sanitizer
 @on_variants([DENSE_BIAS])
 @SMALL_BIASES

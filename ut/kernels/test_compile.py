@@ -42,12 +42,13 @@ def compile_kernels(backend, target, *variants, release=None):
     return kernels
 
 
-@pytest.mark.parametrize("target", [slow("sm_80"), "sm_89", "sm_90", slow("sm_100"), "gfx942"])
+@pytest.mark.parametrize("target", [slow("sm_80"), "sm_89", slow("sm_90"), slow("sm_100"), slow("gfx942")])
 def test_portable_kernels_fit(target):
     compile_kernels("triton", target, "128", "256", "every_mask", "fp32_256")
 
 
-@pytest.mark.parametrize("target", ["sm_89", slow("gfx942")])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_89", "gfx942"])
 def test_score_terms_fit_the_smallest_shared_memories(target):
     compile_kernels("triton", target, "every_score")
 
@@ -63,11 +64,10 @@ def test_portable_kernels_on_other_releases(release, target):
 @pytest.mark.parametrize(
     ("release", "variant"),
     [
-        (OLDEST_HOPPER, "every_score"),
-        (NEWEST, "128"),
+        (OLDEST_HOPPER, "128"),
         (None, "every_mask"),
-        *(slow(OLDEST_HOPPER, variant) for variant in ("64", "128", "256")),
-        *(slow(NEWEST, variant) for variant in ("64", "256", "every_score")),
+        *(slow(OLDEST_HOPPER, variant) for variant in ("64", "256", "every_score")),
+        *(slow(NEWEST, variant) for variant in ("64", "128", "256", "every_score")),
     ],
 )
 def test_hopper_kernels_keep_wgmma_asynchronous(release, variant):

@@ -28,7 +28,6 @@ from ut.support.variants import CROSS, CROSS_WITH_EVERY_TERM, CROSSED
 MANY = 4100 if ON_GPU else 530  # enough to split among programs
 
 
-@pytest.mark.tma
 @pytest.mark.compiles
 @on_variants(CROSSED)
 @given(data=st.data())
@@ -36,6 +35,7 @@ def test_shared_variants(backend, variant, data):
     check(backend, data.draw(cases(variant)))
 
 
+@pytest.mark.slow
 @on_backends([PYTORCH] if ON_GPU else [PYTORCH, *PORTABLE])  # on a GPU each example would compile new kernels
 @given(data=st.data())
 def test_any_dims_strides_and_terms(backend, data):

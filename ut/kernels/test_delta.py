@@ -43,6 +43,7 @@ def test_gradients_with_the_same_number_of_rows_for_all(backend, variant):
     check_delta(backend, Case(variant, (133, 20, 64), (12, 0, 30), padding=(3, 2)), (20,) * 3, delta_offsets=None)
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @on_variants([DENSE_BIAS], [PYTORCH, POINTERS])
 @pytest.mark.parametrize("heads", [1, 2])

@@ -105,6 +105,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @on_variants([THREE_RANGES])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides_and_either_dtype(backend, variant, layout):

@@ -72,6 +72,7 @@ class Positional(torch.nn.Module):
         return self.stack(x, num_targets, seq_offsets=seq_offsets, key_ranges=key_ranges)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit:DeprecationWarning")
 @on_kernels
 @pytest.mark.parametrize("tracer", ["fx", "compile", "export", "jit"])

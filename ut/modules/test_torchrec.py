@@ -67,6 +67,7 @@ def test_narrow_integers_do_not_wrap(given, dtype, lengths):
     assert torch.equal(stack(x).values(), stack(values, seq_offsets=offsets))
 
 
+@pytest.mark.slow
 def test_the_helpers_and_the_stack_compile_as_one_graph():
     stack = make_stack()
 

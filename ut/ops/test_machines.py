@@ -136,6 +136,7 @@ print("ran")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @on_backends([TMA, HOPPER] if ON_GPU else KERNELS[:1])
 def test_triton_debug_stops_no_hash_or_time_that_wraps_round(backend):

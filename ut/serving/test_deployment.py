@@ -110,6 +110,7 @@ def test_scoring_replays_for_other_users_lengths_and_candidates():
     assert y.isnan().all()
 
 
+@pytest.mark.slow
 def test_scoring_compiles_to_one_graph_that_checks_the_weights():
     server = make_server()
     module = Scorer(server.stack)
@@ -139,6 +140,7 @@ def test_a_paged_call_is_exported_saved_and_loaded():
     assert torch.equal(loaded(*inputs), Attention()(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.compiles
 @pytest.mark.parametrize("kind", [Scorer, pytest.param(Forward, marks=needs_gpu)])
 def test_an_aot_inductor_package_equals_eager(kind, tmp_path):

@@ -110,6 +110,7 @@ def test_speedups_are_over_the_fastest_variant_on_core_workloads() -> None:
     assert "| auto | 4.00x (2.00x) | 2.00x (2.00x) |" in " ".join(markdown(results).split())
 
 
+@pytest.mark.slow
 def test_run_outlives_bad_contenders_and_its_report_can_be_remade(tmp_path: Path) -> None:
     config = tmp_path / "tiny.toml"
     config.write_text(f"[a]\n{TINY}\n[b]\n{TINY}window = 4\ncontext = 2\nbaseline = 'a'\n[c]\n{TINY}")

@@ -49,6 +49,7 @@ print(older_gpu.verdict())
 """
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.skipif(bool(older_gpu.posed_card()), reason="this run poses already")
 @pytest.mark.parametrize(
