@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from bench.check import TOLERANCE
+from bench.machine import describe_machine, usable_device
 from bench.timing import peak_bytes, time_calls
 from bench.workloads import DEFAULT_PATH, Workload, load_workloads
 from hstu_ops import HSTUConfig, HSTUStack
@@ -178,12 +179,9 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"unknown workloads {unknown}; choose from {list(workloads)}")
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    on_gpu = torch.device(args.device).type == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        parser.error("there is no GPU; --device cpu times the PyTorch path")
+    machine = describe_machine(usable_device(parser, args.device))
 
     rows: list[dict[str, Any]] = []
-    machine = f"{torch.cuda.get_device_name(args.device) if on_gpu else args.device}, torch {torch.__version__}"
     for workload in (workloads[name] for name in args.workloads):
         mask: dict[str, Any] = {
             "max_seq_len": workload.max_len,

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from bench import layer
 from bench.check import TOLERANCE
+from bench.machine import describe_machine, usable_device
 from bench.timing import peak_bytes, wall_us
 from bench.workloads import DEFAULT_PATH, Workload, load_workloads
 from hstu_ops import HSTUConfig, HSTUStack, compat
@@ -241,12 +242,10 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"unknown workload {args.workload!r}; choose from {list(workloads)}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    device = torch.device(args.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU; --device cpu times the PyTorch path")
+    device = usable_device(parser, args.device)
 
     rows: list[dict[str, Any]] = []
-    machine = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, torch {torch.__version__}"
+    machine = describe_machine(device)
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")  # TF32, which the paper trains with
     try:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bench.check import TOLERANCE
+from bench.machine import describe_machine, usable_device
 from bench.timing import time_calls
 from hstu_ops import PageTable, delta_hstu_mha, record_backends
 
@@ -192,12 +193,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if min([args.repeats, *args.page_sizes]) < 1:
         parser.error("--repeats and --page-sizes must be at least 1")
-    device = torch.device(args.device)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU; --device cpu times the PyTorch path")
+    device = usable_device(parser, args.device)
 
     rows: list[dict[str, Any]] = []
-    machine = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device}, torch {torch.__version__}"
+    machine = describe_machine(device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         bandwidth = copy_bandwidth(device, args.repeats)
         print(f"{machine}; a copy moves {bandwidth / 1e9:.0f} GB/s", flush=True)
