@@ -191,9 +191,8 @@ def _form(name: str, leaf: Any, size: int) -> str:
             raise ValueError(f"{name} must have key_dim=1, so that its rows are samples")
         return f"{keys} of widths {leaf.length_per_key()}, {_form(name, leaf.values(), size)}"
     lengths, values, weights = leaf.lengths(), leaf.values(), leaf.weights_or_none()
-    if (keys is not None and leaf.variable_stride_per_key()) or lengths.numel() != size * (
-        1 if keys is None else len(keys)
-    ):
+    features = 1 if keys is None else len(keys)
+    if (keys is not None and leaf.variable_stride_per_key()) or lengths.numel() != size * features:
         raise ValueError(f"{name} must have a length for each of the {size} samples, under every key")
     rows = int(lengths.sum())
     if (lengths < 0).any() or any(x is not None and len(x) != rows for x in (values, weights)):

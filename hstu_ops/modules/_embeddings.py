@@ -139,8 +139,8 @@ class RecencyEmbedding(_Embedding):
 
 
 def _at_least(name: str, value: Any, least: int) -> int:
-    if (value := _checks.as_integer(name, value)) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
+    value = _checks.as_integer(name, value)
+    _checks.check_at_least(least, **{name: value})
     return value
 
 
