@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from hstu_ops._private_apis.gluon import gl, gluon
 
+MATRIX_STAGES, TILE_STAGES = gl.constexpr(4), gl.constexpr(6)  # which fill the shared memory
 STEP = gl.constexpr(64)  # a consumer's rows, and the columns of u that it takes at a time
 
 

@@ -11,11 +11,9 @@ from hstu_ops._kernels.runtime.launcher import kernel
 from hstu_ops._kernels.score.activation import silu_and_excess
 from hstu_ops._private_apis.gluon import fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 
-from .job import STEP, Job, count_items, place_of, traits_of
+from .job import MATRIX_STAGES, STEP, TILE_STAGES, Job, count_items, place_of, traits_of
 from .transfer import make_tiles, matrix_producer, row_producer, store_result
 from .values import add_moments, as_left, draw_step, no_moments, run_layout, standardizer
-
-_MATRIX_STAGES, _TILE_STAGES = gl.constexpr(4), gl.constexpr(6)  # which fill the shared memory
 
 
 @gluon.jit
@@ -140,9 +138,9 @@ def hstu_gated_output(
 ) -> None:
     T: gl.constexpr = traits_of(TRAITS)
     job = Job(u, attended, matrix, x, y, affine, output_bias, seed, limit, keeps_below, scale, eps, rows)
-    matrices = make_tiles(u.dtype, _MATRIX_STAGES, STEP, T.block_n, 2)
-    tiles0 = make_tiles(u.dtype, _TILE_STAGES, STEP, STEP, 1)
-    tiles1 = make_tiles(u.dtype, _TILE_STAGES, STEP, STEP, 1)
+    matrices = make_tiles(u.dtype, MATRIX_STAGES, STEP, T.block_n, 2)
+    tiles0 = make_tiles(u.dtype, TILE_STAGES, STEP, STEP, 1)
+    tiles1 = make_tiles(u.dtype, TILE_STAGES, STEP, STEP, 1)
     fence_async_shared()
     gl.warp_specialize(
         [

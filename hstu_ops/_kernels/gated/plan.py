@@ -22,7 +22,6 @@ from .scaled import hstu_scaled_output
 
 _STEP = STEP.value
 _WIDEST_TILE = 256
-_SCALED_STAGES = 4, 6
 _OPTIONAL = {"affine": ("weight", "bias"), "output_bias": ("output_bias",), "seed": ("seed",)}
 
 
@@ -83,7 +82,6 @@ def _plan(kinds: tuple[Any, ...], device: torch.device, width: int, embedding: i
         (hstu_scaled_output, _describe_columns) if rounds_output(form) else (hstu_gated_output, _describe_matrix)
     )
     bound["matrix"] = describe_matrix(inputs, embedding, traits.block_n)
-    bound["STAGES"] = _SCALED_STAGES
     for name, members in _OPTIONAL.items():
         bound[name] = tuple(Given(each) for each in members if each in dtypes)
     return entry.bind(device, CompileOptions(maxnreg=168), bound), target_of(device).sms

@@ -11,7 +11,7 @@ from hstu_ops._kernels.hopper.pipeline import Pipeline, release, wait_full
 from hstu_ops._kernels.runtime.launcher import kernel
 from hstu_ops._private_apis.gluon import fence_async_shared, gl, gluon, reinterpret, warpgroup_mma, warpgroup_mma_wait
 
-from .job import STEP, count_items, place_of, traits_of
+from .job import MATRIX_STAGES, STEP, TILE_STAGES, count_items, place_of, traits_of
 from .transfer import load_next, load_residual, make_tiles, store_result, tile_at
 
 
@@ -83,13 +83,12 @@ def hstu_scaled_output(
     output_bias: gl.tuple,
     rows: gl.int32,
     TRAITS: gl.constexpr,
-    STAGES: gl.constexpr,
 ) -> None:
     T: gl.constexpr = traits_of(TRAITS)
     job = ScaledJob(gated, matrix, x, y, row_scales, matrix_scale, output_bias, rows)
-    matrices = make_tiles(gated.dtype, STAGES[0], T.block_n, STEP, 2)
-    tiles0 = make_tiles(gated.dtype, STAGES[1], STEP, STEP, 1)
-    tiles1 = make_tiles(gated.dtype, STAGES[1], STEP, STEP, 1)
+    matrices = make_tiles(gated.dtype, MATRIX_STAGES, T.block_n, STEP, 2)
+    tiles0 = make_tiles(gated.dtype, TILE_STAGES, STEP, STEP, 1)
+    tiles1 = make_tiles(gated.dtype, TILE_STAGES, STEP, STEP, 1)
     fence_async_shared()
     gl.warp_specialize(
         [

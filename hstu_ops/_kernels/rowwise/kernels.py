@@ -139,7 +139,6 @@ def hstu_norm_forward(
     shared_scale: tl.tensor | None,
     rows: tl.int32,
     EPS: tl.constexpr,
-    ROUNDED_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     NORMED_WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -158,7 +157,7 @@ def hstu_norm_forward(
             bounds = bounds * tl.abs(gain) + tl.abs(shift)
         scale = scale_for(tl.max(bounds))
         tl.store(shared_scale, scale, tl.program_id(0) == 0)
-        store_rounded(rounded, (values * (1.0 / scale),), row, rows, WIDTH, ROUNDED_WIDTH)
+        store_rounded(rounded, (values * (1.0 / scale),), row, rows, WIDTH, NORMED_WIDTH)
 
 
 @kernel(triton.jit)

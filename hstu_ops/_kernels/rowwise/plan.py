@@ -45,7 +45,6 @@ class _Settings(NamedTuple):
     form: Form  # without its seed
     normed_width: int = 0
     grad_stride: int = 0
-    rounded_width: int = 0
 
 
 class _Step:
@@ -62,7 +61,6 @@ class _Step:
         bound = dropout.arguments_for(form.dropout_ratio) | {"grad_stride": settings.grad_stride, "EPS": form.norm_eps}
         bound |= {"SILU": form.silu_on != "none", "PARTS": gated_parts(form.gating)}
         bound |= {"NORMED_MIDDLE": form.gating == "concat_normed", "NORMED_WIDTH": settings.normed_width}
-        bound |= {"ROUNDED_WIDTH": settings.rounded_width}
         bound |= {"FAST_TANH": rounds_output(form) and target_of(device).vendor == "cuda"}
         bound |= {"HEAD": form.unpadded_dim or head, "PADDED_HEAD": head}
         bound |= {"COLUMNS": columns, "WIDTH": width, "BLOCK_M": self._block_m, "BLOCK_D": block_d}
@@ -98,8 +96,8 @@ def _run_norm(name: str, x: Tensor, weights: Weights, form: Form, given: dict[st
     given["x"], normed = x.contiguous(), given["normed"]
     affine = weights.input_norm_weight, weights.input_norm_bias
     whole_rows = Form(1, 1, 0.0, None, norm_eps=form.norm_eps)
-    widths = 0 if normed is None else normed.shape[1], grad_stride, weights.uvqk_weight.shape[0]
-    return _run(name, x, given, affine, whole_rows, *widths)
+    normed_width = weights.uvqk_weight.shape[0] if normed is None else normed.shape[1]
+    return _run(name, x, given, affine, whole_rows, normed_width, grad_stride)
 
 
 def _new_normed(x: Tensor, weights: Weights, with_ones: bool) -> Tensor:
