@@ -301,6 +301,8 @@ torch.fx.wrap("_cached_forward")
 class STUStack(STU):
     """Runs its modules in turn. They may be of any class with `STU`'s calls, such as the stochastic-depth wrapper."""
 
+    fp8_projections = _layer.fp8_projections_of(STULayer)
+
     def __init__(self, stu_list: Iterable[nn.Module], is_inference: bool = False) -> None:
         super().__init__(is_inference)
         self._stu_layers = nn.ModuleList(stu_list)

@@ -107,14 +107,12 @@ class HSTULayer(nn.Module):
         fp8_projections: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(fp8_projections, bool):
-            raise TypeError(f"fp8_projections must be True or False, got {fp8_projections!r}")
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         # First, so that it refuses a state dict of another config before any weight is overwritten.
         self.attention = HSTUAttention(config, kernel=kernel, **factory)
         self.config = config
         self.recompute = recompute
-        self.fp8_projections = fp8_projections
+        self.fp8_projections = _checked_fp8(fp8_projections)
         width, heads = config.embedding_dim, config.num_heads
         u_width, qk_width = heads * config.hidden_dim, heads * config.attention_dim
         self.projection = _NormAndMatrix(
@@ -165,6 +163,26 @@ class HSTULayer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         prepare_state(self, state_dict, prefix, {prefix: self})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _checked_fp8(choice: bool) -> bool:
+    if not isinstance(choice, bool):
+        raise TypeError(f"fp8_projections must be True or False, got {choice!r}")
+    return choice
+
+
+def fp8_projections_of(kind: type[Any]) -> property:
+    """A stack's attribute for its layers of that kind, also inside wrappers. A plain one would switch nothing."""
+
+    def get(stack: nn.Module) -> bool:
+        return any(each.fp8_projections for each in stack.modules() if isinstance(each, kind))
+
+    def put(stack: nn.Module, choice: bool) -> None:
+        for each in stack.modules():
+            if isinstance(each, kind):
+                each.fp8_projections = _checked_fp8(choice)
+
+    return property(get, put, doc="Whether any layer has FP8 projections. Setting it sets every layer's.")
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -231,7 +249,7 @@ def _form(config: HSTUConfig, in_fp8: bool, dropout_ratio: float, seed: Tensor |
     heads = config.num_heads
     groups = heads if config.use_group_norm else 1
     switches = config.silu_on, config.gating, config.norm_eps, config.residual
-    return Form(heads, groups, dropout_ratio, seed, *switches, in_fp8)
+    return Form(heads, groups, dropout_ratio, seed, *switches, _checked_fp8(in_fp8))
 
 
 def device_of(side: _NormAndMatrix) -> torch.device:

@@ -12,7 +12,7 @@ from hstu_ops.modules._attention import LATER_KEYWORDS, Device, JaggedOrTensor, 
 from hstu_ops.modules._checkpoints import prepare_state
 from hstu_ops.modules._config import HSTUConfig
 from hstu_ops.modules._jagged_tensor import Jagged, offsets_for, values_of, with_values
-from hstu_ops.modules._layer import HSTULayer
+from hstu_ops.modules._layer import HSTULayer, fp8_projections_of
 from hstu_ops.modules._parallel import Parallel, Share, with_share
 from hstu_ops.modules._selection import as_targets_of, cut_histories, put_back
 from hstu_ops.serving._stack_calls import ServingCalls
@@ -25,6 +25,8 @@ class HSTUStack(ServingCalls, nn.Module):
 
     `load_state_dict` also takes the state of the paper's model, of an `STUStack`, and of recsys-examples' layers.
     """
+
+    fp8_projections = fp8_projections_of(HSTULayer)
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from bench.one_process import run_together
 from hstu_ops import HSTUConfig, HSTUStack, PagedKVCache
@@ -133,7 +134,8 @@ def test_a_pickle_keeps_the_choice_and_an_older_one_has_none():
 def test_generative_recommenders_stack_takes_it_as_an_attribute(kernel):
     config = STULayerConfig(SMALL.embedding_dim, SMALL.num_heads, SMALL.hidden_dim, SMALL.attention_dim, 0.0)
     theirs, stack, batch = STUStack([STULayer(config)]).to(DEVICE), fp8_stack(), make_batch([12])
-    theirs.recursive_setattr("fp8_projections", True)
+    theirs.recursive_setattr("fp8_projections", False)
+    theirs.fp8_projections = True
     theirs.set_hammer_kernel(kernel)
     stack.load_state_dict(theirs.state_dict())
     x, offsets, targets = batch["x"], batch["seq_offsets"], batch["num_targets"]
@@ -148,6 +150,25 @@ def test_generative_recommenders_stack_takes_it_as_an_attribute(kernel):
 def test_the_keyword_is_a_bool():
     with pytest.raises(TypeError, match="fp8_projections must be True or False, got 'no'"):
         HSTUStack(SMALL, fp8_projections="no")
+
+
+@on_kernels
+def test_the_attribute_is_a_bool(kernel):
+    stack = make_stack(kernel=kernel)
+    with pytest.raises(TypeError, match="fp8_projections must be True or False, got 'no'"):
+        stack.fp8_projections = "no"
+    stack.layers[0].fp8_projections = "no"
+    with pytest.raises(TypeError, match="fp8_projections must be True or False, got 'no'"):
+        stack(**make_batch([5]))
+
+
+def test_a_stacks_attribute_switches_every_layer_even_in_a_wrapper():
+    stack, batch = make_stack(num_layers=2), make_batch([5])
+    stack.layers[1] = checkpoint_wrapper(stack.layers[1])
+    for choice in True, False:
+        stack.fp8_projections = choice
+        assert stack.fp8_projections is choice
+        assert torch.equal(stack(**batch), make_stack(num_layers=2, fp8_projections=choice)(**batch))
 
 
 @on_kernels
