@@ -148,9 +148,8 @@ class NewRows:
         self._count = offsets[-1]
         self._runs = cache._indices(_writes.runs_of(growths, offsets, cache.page_size)).view(-1, _writes.RUN_WORDS)
         _writes.open_pages(self._runs, cache._versions, cache._pages.times, None, "auto")
-        new_pages = cache._indices(page for growth in growths for page in growth.new_pages).long()
-        for pages in cache._pages.rows.tensors():  # which the caller may read before it has written them
-            pages.index_fill_(1, new_pages, 0)
+        new_pages = cache._indices(page for growth in growths for page in growth.new_pages)
+        cache._pages.wipe(new_pages)  # which the caller may read before it has written them
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Store one layer's k and v, each `[sum(counts), heads, dim]`. An int8 cache quantises them."""

@@ -60,6 +60,11 @@ class Pages:
         """All that is kept for a row, as `[layers or 1, count, page_size, ...]`."""
         return self.k, self.v, self.times[None], *self.rows.tensors()[2:]
 
+    def wipe(self, ids: Tensor) -> None:
+        ids = ids.long()
+        for paged in self.parts():
+            (paged.view(torch.uint8) if paged.itemsize == 1 else paged).index_fill_(1, ids, 0)  # it takes no float8
+
 
 def zeros_on(device: torch.device | str | None) -> Allocate:
     return lambda shape, dtype: torch.zeros(shape, device=device, dtype=dtype)

@@ -162,8 +162,8 @@ def _write(
     write_versions(cache._versions, [history for history in histories if not history.is_on_host])
     for side, memory in enumerate(memories):
         pages = [page for history in histories if history.is_on_host == side for page in history.own_pages]
-        for paged in () if memory is None else memory.parts():
-            paged.index_fill_(1, indices(pages, paged.device).long(), 0)
+        if memory is not None:
+            memory.wipe(indices(pages, memory.k.device))
     for memory, rows, ids, slots in _chunks(cache, histories, gaps):
         parts = _converted(cache.dtype, *(tensor[:, rows].to(memory.k.device) for tensor in tensors))
         for part, paged in zip(parts, memory.parts(), strict=True):
@@ -175,7 +175,10 @@ def _converted(dtype: torch.dtype, k: Tensor, v: Tensor, times: Tensor, *scales:
     if k.dtype == dtype:
         return k, v, times, *scales
     if scales:
-        return dequantize(k, scales[0], dtype), dequantize(v, scales[1], dtype), times
+        k, v = dequantize(k, scales[0], dtype), dequantize(v, scales[1], dtype)
+        if k.isinf().any() or v.isinf().any():  # int8 holds no infinity
+            raise ValueError(f"the state has values that are too large for {dtype}: load it in int8 or in bfloat16")
+        return k, v, times
     (k, k_scale), (v, v_scale) = quantize(k), quantize(v)
     return k, v, times, k_scale, v_scale
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hstu_ops import CacheFullError, PagedKVCache
+from hstu_ops import CacheFullError, PagedKVCache, delta_hstu_mha, reference_hstu_mha
 from ut.support.backends import DEVICE
 from ut.support.layer_reference import SMALL
 
@@ -148,3 +148,15 @@ def test_threads_never_share_a_page():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_your_own_layers_can_keep_and_save_pages_in_e4m3():
+    old, new = (PagedKVCache(CONFIG, 3, size, device=DEVICE, dtype=torch.float8_e4m3fn) for size in (4, 16))
+    k, v = torch.randn(2, 6, 2, 8, device=DEVICE).to(old.dtype)
+    with old.append(["a"], [6]) as rows:
+        for layer in range(2):
+            rows.write(layer, k, v)
+    new.load_state_dict(old.state_dict())
+    pages = {"seq_offsets": rows.seq_offsets, "page_table": new.page_table(["a"]), **new.keys_and_values(1)}
+    expected = reference_hstu_mha(8, 0.3, k.float(), k.float(), v.float(), rows.seq_offsets)
+    assert (delta_hstu_mha(8, 0.3, k, **pages) - expected).norm() < 0.01 * expected.norm()

@@ -212,6 +212,14 @@ def test_a_state_in_int8_loads_into_floats_with_a_warning():
     assert_scores_alike(old, cache, 2e-5)
 
 
+def test_a_state_that_overflows_fp16_is_refused():
+    state = stored(torch.full((3, 1, 8), 1e5, device=DEVICE))
+    cache = PagedKVCache(HSTUConfig(**state["config"]), 4, device=DEVICE, dtype=torch.float16)
+    with pytest.warns(match="keep int8's error"), pytest.raises(ValueError, match=r"too large for torch\.float16"):
+        cache.load_state_dict(state)
+    assert (cache.users(), cache.free_pages) == ([], 4)
+
+
 def assert_scores_alike(server, cache, limit):
     new = server.draw(USERS, [2, 3, 1])
     y, expected = (server.stack.score_candidates(each.snapshot(USERS), **new) for each in (cache, server.cache))
