@@ -24,7 +24,7 @@ from hstu_ops.modules import (
     take_targets,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CacheFullError",
