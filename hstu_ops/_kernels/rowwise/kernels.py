@@ -144,6 +144,7 @@ def hstu_norm_forward(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    """It fills `normed` or `rounded`. Either has NORMED_WIDTH columns, before the padding that e4m3 needs."""
     row, column, inside = _tile(tl.program_id(0), rows, WIDTH, BLOCK_M, BLOCK_D)
     place = row * WIDTH + column
     standard, _ = _standardize(_load(x + place, inside), inside, WIDTH, EPS)
