@@ -49,7 +49,7 @@ def attention_draws(variant, page_size, deterministic, calls=CALLS):
             draws[properties.paged_equals_full] = lambda rng, case: (case, _counts(rng, case), page_size)
         if "fbgemm" in calls:
             draws[gaps_are_padding] = _gaps
-            draws[properties.paged_fields_equal_full] = lambda rng, case: _paged_fields(rng, case, page_size)
+            draws[properties.paged_fields_equal_full] = lambda rng, case: _paged_fields(rng, case, page_size, calls)
         if "scaled_pages" in calls:
             draws[scaled_pages_equal_fp64] = lambda rng, case: (
                 *_on_pages(rng, case, page_size, calls),
@@ -121,9 +121,14 @@ def _gaps(rng, case):
     return case, _counts(rng, case), Gaps(rows(), rows(), rows(), side(), side())
 
 
-def _paged_fields(rng, case, page_size):
+def _may_be_apart(case, calls):
+    """Whether the targets' keys may lie apart from the pages."""
+    return "targets_apart" in calls and case.causal and case.targets is not None
+
+
+def _paged_fields(rng, case, page_size, calls):
     counts, has_last_lens = _counts(rng, case), rng.choice((True, False))
-    if has_target_rows := case.causal and case.targets is not None and rng.choice((True, True, False)):
+    if has_target_rows := _may_be_apart(case, calls) and rng.choice((True, True, False)):
         case = replace(case, targets=tuple(map(min, case.targets, counts)))
     return case, counts, page_size, has_target_rows, has_last_lens or not has_target_rows
 
@@ -132,8 +137,7 @@ def _on_pages(rng, case, page_size, calls):
     """Half of these have queries so few that they take thin tiles."""
     most = rng.choice((max(case.lengths), 3))
     counts = tuple(draw_size(rng, min(length, most)) for length in case.lengths)
-    may_be_apart = "targets_apart" in calls and case.causal and case.targets is not None
-    if has_target_rows := may_be_apart and rng.choice((False, True)):
+    if has_target_rows := _may_be_apart(case, calls) and rng.choice((False, True)):
         case = replace(case, targets=tuple(map(min, case.targets, counts)))
     return case, counts, page_size, has_target_rows
 

@@ -15,7 +15,6 @@ from ut.support.fp8_reference import HAS_FP8
 from ut.support.serving import APPENDABLE
 from ut.support.strategies import as_cross, draw_variant
 from ut.support.variants import (
-    CAUSAL,
     CROSSED,
     DELTA_FORWARD_ONLY,
     DELTA_WITH_BACKWARD,
@@ -38,7 +37,7 @@ SHARED_CALLS = {
     "paged": [*PAGED, E4M3_CAUSAL],
     "fbgemm": PAGED,
     "scaled_pages": ON_SCALED_PAGES,
-    "targets_apart": [CAUSAL, THREE_RANGES],
+    "targets_apart": PAGED,
 }
 # A stack names only a kernel. Under auto, a GPU serves the production shape, with the Hopper kernels where it has them.
 STACK_BACKENDS = [PYTORCH, *[Backend("triton", "triton")] * bool(PORTABLE), *[Backend("auto", "auto")] * ON_GPU]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hstu_ops._kernels.rowwise import fp8
 from ut.fuzz import replay, worker
 from ut.fuzz.__main__ import parse
-from ut.fuzz.draws import attention_draws, cache_draws, fp8_layer_draws
+from ut.fuzz.draws import CALLS, attention_draws, cache_draws, fp8_layer_draws
 from ut.fuzz.stints import Stint, UnknownChoice, stints
 from ut.support import fp8_layers
 from ut.support.backends import PYTORCH, on_variants
@@ -39,6 +39,14 @@ def test_each_property_holds_in_cross_attention(backend, variant, check, data):
 @given(data=st.data())
 def test_each_property_holds_in_e4m3(backend, variant, check, data):
     check(backend, *data.draw(attention_draws(variant, 16, False, frozenset())[check]))
+
+
+@given(data=st.data())
+def test_targets_stay_on_the_pages_for_a_backend_that_needs_them_there(data):
+    draws = attention_draws(HALF_GROUPS, 16, False, CALLS - {"targets_apart"})
+    for check in replay.paged_fields_equal_full, replay.scaled_pages_equal_fp64:
+        _, _, _, has_target_rows, *_ = data.draw(draws[check])
+        assert not has_target_rows
 
 
 @settings(max_examples=10)
