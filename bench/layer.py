@@ -21,6 +21,7 @@ from bench.workloads import DEFAULT_PATH, Workload, load_workloads
 from hstu_ops import HSTUConfig, HSTUStack
 
 _CHECKED_SEQUENCES = 4
+_HOST_MS = 5  # for each layer
 
 
 class Batch(NamedTuple):
@@ -131,9 +132,10 @@ def measure(workload: Workload, config: HSTUConfig, args: argparse.Namespace) ->
                 continue
             calls[name, mode] = call
             rows[name, mode] = {"error": error_against_fp64, "peak_bytes": peak_bytes(call, device)}
+    times = time_calls(calls, device, repeats=args.repeats, lead_ms=_HOST_MS * config.num_layers)
     return [
         {"workload": workload.name, "contender": name, "mode": mode, "ms": ms, **rows[name, mode]}
-        for (name, mode), ms in time_calls(calls, device, repeats=args.repeats).items()
+        for (name, mode), ms in times.items()
     ]
 
 

@@ -15,7 +15,7 @@ from hstu_ops import HSTUConfig
 
 FP8_TOLERANCE = 0.12
 _CHECKED_SEQUENCES = 8
-_HOST_MS = 4
+_HOST_MS = 10
 _CALLS_IN_A_ROW = 3
 
 

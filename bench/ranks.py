@@ -47,7 +47,7 @@ class Model:
         heads, dim = workload.heads, workload.dim
         config = HSTUConfig(heads * dim, heads, dim, dim, workload.max_len, max(layers, 1), 0.0, True, workload.window)
         self.name = f"{layers} layer{'s' * (layers > 1)}" if layers else "attention"
-        self.lead_ms = 3 + 3 * layers
+        self.lead_ms = 6 + 6 * layers
         self._factory: dict[str, Any] = {"device": device, "dtype": getattr(torch, workload.dtype)}
         self._module = (HSTUStack if layers else HSTUAttention)(config, **self._factory)
         self._inputs, self._width = 1 if layers else 3, heads * dim
