@@ -17,7 +17,7 @@ from bench.timing import time_calls
 from bench.workloads import PASSES, Batch, Workload, load_workloads, make_batch
 from hstu_ops import RelativeBias, hstu_mha
 
-TERMS = ("none", "position", "position+time", "dropout", "attn_bias", "attn_mask")
+TERMS = ("none", "position", "position+time", "dropout", "attn_bias", "frozen_attn_bias", "attn_mask")
 KERNELS = ("hopper", "triton")
 _CHECKED_SEQUENCES = 4
 
@@ -32,9 +32,9 @@ def draw_term(term: str, batch: Batch) -> tuple[dict[str, Any], list[Tensor]]:
         return {"relative_bias": RelativeBias(relative.position)}, [relative.position]
     if term == "position+time":
         return {"relative_bias": relative}, [relative.position, relative.time]
-    if term == "attn_bias":
-        bias = torch.randn(1, workload.heads, *square, device=device, dtype=batch.q.dtype, requires_grad=True)
-        return {"attn_bias": bias}, [bias]
+    if term.endswith("attn_bias"):
+        bias = torch.randn(1, workload.heads, *square, device=device, dtype=batch.q.dtype)
+        return {"attn_bias": bias}, [bias.requires_grad_()] if term == "attn_bias" else []
     if term == "attn_mask":
         return {"attn_mask": torch.rand(1, 1, *square, device=device) < 0.8}, []
     return {"dropout_pr": 0.1 if term == "dropout" else 0.0}, []

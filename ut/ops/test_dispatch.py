@@ -21,8 +21,9 @@ def backend(refusal=None, is_faster=True):
     return SimpleNamespace(refusal=lambda signature: refusal, is_preferred=lambda signature: is_faster)
 
 
-def signature_of(q, backward=False, **fields):
-    return Signature(Call(None, 1.0, q, q, q, None, **fields), Regime(), Grads(q, q, q, q) if backward else None)
+def signature_of(q, backward=False, dbias=None, **fields):
+    grads = Grads(q, q, q, q, attn_bias=dbias) if backward else None
+    return Signature(Call(None, 1.0, q, q, q, None, **fields), Regime(), grads)
 
 
 @pytest.fixture
@@ -93,7 +94,8 @@ TERMS = {
     "Position": {"position_bias": torch.zeros(1)},
     "Position and time": {"position_bias": torch.zeros(1), "time_bias": torch.zeros(1)},
     "Dropout": {"dropout_pr": 0.1},
-    "`attn_bias`": {"attn_bias": torch.zeros(1)},
+    "`attn_bias`": {"attn_bias": torch.zeros(1), "dbias": torch.zeros(1)},
+    "Frozen `attn_bias`": {"attn_bias": torch.zeros(1)},
     "`attn_mask`": {"attn_mask": torch.zeros(1)},
 }
 

@@ -64,7 +64,7 @@ def is_preferred(signature: Signature) -> bool:
         return False
     if regime.packs_heads or regime.has_thin_tiles or regime.part == "short":
         return False
-    if has_terms(call) and not tuning.scores_faster(call, signature.grads is not None, width):
+    if has_terms(call) and not tuning.scores_faster(call, signature.grads, width):
         return False
     return all(map(is_describable, (call.q, call.k, call.v)))
 

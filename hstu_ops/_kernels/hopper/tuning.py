@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hstu_ops._call import Call, dense_terms, has_ranges, has_terms
+from hstu_ops._call import Call, Grads, dense_terms, has_ranges, has_terms
 
 
 class Config(NamedTuple):
@@ -54,14 +54,14 @@ def hands_off_faster(width: int) -> bool:
     return width > 64
 
 
-def scores_faster(call: Call, backward: bool, width: int) -> bool:
+def scores_faster(call: Call, grads: Grads | None, width: int) -> bool:
     """Than the portable kernels, as `python -m bench.terms` finds.
 
     Those load dense terms ahead of the matmul, and all their warps share one copy of the time bias's long code. The
     narrower the heads, the less the matmuls count.
     """
     if width == 64:
-        return backward and call.time_bias is None and not dense_terms(call) and call.dropout_pr == 0
+        return grads is not None and call.time_bias is None and not dense_terms(call) and call.dropout_pr == 0
     if width == 128:
-        return call.time_bias is None if backward else not dense_terms(call)
+        return not dense_terms(call) if grads is None else call.time_bias is None and grads.attn_bias is None
     return True
