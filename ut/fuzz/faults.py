@@ -100,7 +100,7 @@ FAULTS = {
     ),
     "slower_kernel_chosen": Fault(
         "hstu_ops/_kernels/hopper/tuning.py",
-        {"call.time_bias is None if backward else not dense_terms(call)": "True"},
+        {" and grads.attn_bias is None": ""},
         "auto takes the slower kernel",
         (_HOPPER_CHOICE,),
     ),
